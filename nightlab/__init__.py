@@ -1,0 +1,1 @@
+"""Overnight research on a small GPT."""

@@ -1,0 +1,51 @@
+"""The `builtin` corpus: the Python source that is installed, frozen at first use."""
+
+import hashlib
+import os
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from nightlab.corpus.cache import cached_folder
+
+PASSAGE_CHARS = 16_384  # longer files are cut, or one generated module would fill the validation split
+MAX_FILE_BYTES = 2**20  # beyond this, Python files are generated tables
+
+
+def frozen_builtin(cache: Path) -> Path:
+    folder = cache / "builtin"
+    cached_folder(folder, _freeze)
+    return folder / "source.parquet"
+
+
+def _freeze(folder: Path) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    passages = {passage for text in _installed_source() for passage in cut_at_lines(text, PASSAGE_CHARS)}
+    shuffled = sorted(passages, key=lambda passage: hashlib.sha256(passage.encode()).digest())
+    table = pyarrow.table({"text": pyarrow.array(shuffled, pyarrow.large_string())})
+    pyarrow.parquet.write_table(table, folder / "source.parquet", row_group_size=1024, compression="zstd")
+
+
+def _installed_source() -> Iterator[str]:
+    for root in {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}:
+        for parent, folders, names in os.walk(root):
+            folders[:] = set(folders) - {"site-packages", "dist-packages", "__pycache__", "nightlab"}
+            for file in (Path(parent, name) for name in names if name.endswith(".py")):
+                try:
+                    if file.stat().st_size <= MAX_FILE_BYTES:
+                        yield file.read_text("utf-8")
+                except (OSError, UnicodeDecodeError):  # the standard library's tests hold broken files
+                    continue
+
+
+def cut_at_lines(text: str, limit: int) -> Iterator[str]:
+    """Pieces of at most `limit` characters that join to give the text."""
+    start = 0
+    while len(text) - start > limit:
+        end = text.rfind("\n", start, start + limit) + 1 or start + limit
+        yield text[start:end]
+        start = end
+    if start < len(text):
+        yield text[start:]

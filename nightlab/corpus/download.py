@@ -1,0 +1,77 @@
+"""Pinned, resumable, verified downloads from the Hugging Face Hub, or from HF_ENDPOINT."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from nightlab.errors import LabError
+from nightlab.files import sha256_of, write_atomically
+
+
+@dataclass(frozen=True)
+class Dataset:
+    repository: str
+    revision: str
+    checksums: Mapping[str, str]  # other files are checked against the Hub's SHA-256 for this revision
+
+
+CLIMBMIX = Dataset(
+    "karpathy/climbmix-400b-shuffle",
+    "915333b4f8b8684f39aeaafea600fea6f43fb703",
+    {"shard_06542.parquet": "769fe59d108dfd2cfa186c63173b83fbfb90a7adb3519519ba6eaa6ca9889f94"},
+)
+TINYSTORIES = Dataset(
+    "karpathy/tinystories-gpt4-clean",
+    "0397e27157956705a0260709da3095bb9c43d6a7",
+    {"tinystories_gpt4_clean.parquet": "8bacd849e57784e06ebaaab3ef7b01077ca2d9d27ce7d95f2fbe465f1483548b"},
+)
+
+
+def download(dataset: Dataset, names: Sequence[str], cache: Path, workers: int) -> list[Path]:
+    folder = cache / "downloads" / dataset.revision
+    folder.mkdir(parents=True, exist_ok=True)
+    pool = ThreadPoolExecutor(workers)
+    try:
+        with FileLock(folder / "lock"):
+            return list(pool.map(lambda name: _fetch(dataset, folder / name), names))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _fetch(dataset: Dataset, file: Path) -> Path:
+    # hf_hub_download throws a partial file away, so it would restart after an interruption.
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.file_download import http_get
+
+    receipt, partial = file.with_suffix(".sha256"), file.with_suffix(".partial")
+    if file.exists() and receipt.exists() and receipt.read_bytes() == sha256_of(file).encode():
+        return file
+    url = hf_hub_url(
+        dataset.repository,
+        file.name,
+        repo_type="dataset",
+        revision=dataset.revision,
+        endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None,
+    )
+    try:
+        remote = get_hf_file_metadata(url)
+        expected = dataset.checksums.get(file.name, remote.etag)
+        # A resumed file that turns out damaged gets one more try, from its first byte.
+        for _ in range(2 if partial.exists() else 1):
+            with partial.open("ab") as sink:
+                if sink.tell() < (remote.size or 1):
+                    http_get(url, sink, resume_size=sink.tell(), expected_size=remote.size)
+            if (digest := sha256_of(partial)) == expected:
+                write_atomically(receipt, digest.encode())
+                return partial.replace(file)
+            partial.unlink()
+    except Exception as error:  # the Hub client's errors share no narrower base
+        raise LabError(
+            f"Can't download {url}: {error}\nRun the command again to resume, set HF_ENDPOINT to a mirror, "
+            "or choose other data (`builtin` needs no download)."
+        ) from None
+    raise LabError(f"{url} arrived damaged: its SHA-256 is {digest}, not {expected}. It was deleted.")

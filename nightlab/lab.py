@@ -1,0 +1,64 @@
+"""A lab's folder: where its files are, and who is working in it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from nightlab.errors import LabError
+from nightlab.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Lab:
+    root: Path
+
+    @classmethod
+    def around(cls, folder: Path) -> Self:
+        """The nearest folder, from this one up, that has a lab.yaml. Else this one."""
+        return cls(next((each for each in (folder, *folder.parents) if (each / "lab.yaml").is_file()), folder))
+
+    @property
+    def script(self) -> Path:
+        return self.root / "train.py"
+
+    @property
+    def program(self) -> Path:
+        return self.root / "program.md"
+
+    @property
+    def results(self) -> Path:
+        return self.root / "results.tsv"
+
+    @property
+    def state(self) -> Path:
+        return self.root / ".nightlab"
+
+    @property
+    def ledger(self) -> Path:
+        return self.state / "ledger.sqlite"
+
+    def make_state(self) -> None:
+        if not self.script.is_file():
+            raise LabError(f"{self.root} is not a lab: it has no train.py. Make one with `nightlab init DIR`.")
+        self.state.mkdir(exist_ok=True)
+        (self.state / ".gitignore").write_text("*\n")
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        self.make_state()
+        lock = FileLock(self.state / "lock")
+        try:
+            lock.acquire(timeout=0.5)
+        except Timeout:
+            holder = (self.state / "pid").read_text()
+            raise LabError(f"Another nightlab (pid {holder}) is running in this lab.") from None
+        try:
+            write_atomically(self.state / "pid", str(os.getpid()).encode())
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,89 @@
+"""Settings: a flag, else NIGHTLAB_<NAME>, else lab.yaml, else the default."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from nightlab.errors import LabError
+from nightlab.text import read_text
+
+NAMED_DATA = ("builtin", "climbmix", "tinystories")
+FORMAT_VERSION = 1
+
+
+class Settings(BaseModel):
+    """None leaves the choice to the device's profile."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
+    budget: float = Field(300, gt=0, le=86_400)
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    data: str | None = Field(None, min_length=1)
+    context: int | None = Field(None, ge=16, le=32_768)
+    vocabulary: int = Field(8192, ge=260, le=65_536)
+    num_shards: int = Field(10, ge=1, le=6542)
+    download_workers: int = Field(8, ge=1, le=64)
+    seed: int | None = Field(None, ge=0, lt=2**32)
+    cache: Path = Field(default_factory=lambda: Path("~/.cache/nightlab").expanduser())
+    startup_limit: float = Field(600, gt=0, le=86_400)
+    scoring_limit: float = Field(600, gt=0, le=86_400)
+    agent: str = "search"
+    agent_limit: float = Field(1800, gt=0, le=86_400)
+
+
+def load_settings(lab: Path, **flags: object) -> Settings:
+    """The settings that hold in the folder `lab`. A flag that is None was not given."""
+    file = lab / "lab.yaml"
+    given = {name: (value, f"{name} in {file}", lab) for name, value in _read_file(file).items()}
+    for name in Settings.model_fields.keys() - {"version"}:
+        variable = f"NIGHTLAB_{name.upper()}"
+        if value := os.environ.get(variable):
+            given[name] = (value, variable, Path.cwd())
+        if flags.get(name) is not None:
+            given[name] = (flags[name], "--" + name.replace("_", "-"), Path.cwd())
+    try:
+        return Settings(**{name: _normal(name, value, base) for name, (value, _, base) in given.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        value, origin, _ = given[str(problem["loc"][0])]
+        raise LabError(f"{origin} is {value!r}: {problem['msg'].lower()}.") from None
+
+
+def _normal(name: str, value: object, base: Path) -> Any:
+    """Names in any letter case, and paths that mean the same from any folder."""
+    if not isinstance(value, str | Path) or not value:
+        return value
+    if name == "device" or (name == "data" and str(value).lower() in NAMED_DATA):
+        return str(value).lower()
+    return str((base / Path(value).expanduser()).resolve()) if name in ("data", "cache") else value
+
+
+def _read_file(file: Path) -> dict[str, object]:
+    if not file.exists():
+        return {}
+    try:
+        # Everything stays a string for pydantic to parse: YAML would read `010` as 8 and `no` as False.
+        tree = yaml.compose(read_text(file), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise LabError(f"{file} is not valid YAML: {error}") from None
+    if tree is None:
+        return {}
+    if not isinstance(tree, yaml.MappingNode):
+        raise LabError(f"{file} must hold lines of the form `name: value`.")
+    values: dict[str, object] = {}
+    for key, node in tree.value:
+        name, where = str(key.value).lower().replace("-", "_"), f"{file}, line {key.start_mark.line + 1}"
+        if name not in Settings.model_fields:
+            nearest = difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0)[0]
+            raise LabError(f"{where}: there is no setting {key.value!r}. Did you mean {nearest!r}?")
+        if name in values:
+            raise LabError(f"{where}: {name} is set twice.")
+        if not isinstance(node, yaml.ScalarNode):
+            raise LabError(f"{where}: {name} takes a single value.")
+        values[name] = node.value
+    return {name: value for name, value in values.items() if str(value).lower() not in ("", "null", "~")}
