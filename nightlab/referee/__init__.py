@@ -1,0 +1,1 @@
+"""Runs one script and returns one Outcome."""

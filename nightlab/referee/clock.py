@@ -1,0 +1,54 @@
+"""The referee's clock, and the rule for passing the budget."""
+
+import statistics
+import time
+
+from nightlab.referee.outcome import Foul
+
+WARM_UP_STEPS = 12
+
+
+class Clock:
+    def __init__(self, budget: float, step_tokens: int) -> None:
+        self.budget, self._step_tokens = budget, step_tokens
+        self.launched = time.monotonic()
+        self.started: float | None = None
+        self.stopped: float | None = None
+        self._steps: list[float] = []
+        self._step_began, self._tokens_in_step = 0.0, 0
+
+    @property
+    def allowance(self) -> int:
+        """How many tokens a run may read before the clock starts."""
+        return WARM_UP_STEPS * self._step_tokens
+
+    def start(self) -> float:
+        """Returns the time at which a run that is still training counts as hung."""
+        self.started = self._step_began = time.monotonic()
+        return self.started + 1.1 * self.budget + 10
+
+    def drew(self, tokens: int) -> None:
+        """The referee sees batches and not updates, so a step is at least the published step's tokens."""
+        self._tokens_in_step += tokens
+        if self._tokens_in_step >= self._step_tokens:
+            now = time.monotonic()
+            self._steps.append(now - self._step_began)
+            self._step_began, self._tokens_in_step = now, 0
+
+    def stop(self) -> None:
+        self.stopped = time.monotonic()
+        # The cap keeps a run from buying time with a few enormous steps.
+        steps = min(3 * statistics.median(self._steps or [0.0]), max(0.05 * self.budget, 2))
+        if self.training_seconds > (limit := 1.01 * self.budget + steps):
+            raise Foul(
+                f"It trained for {self.training_seconds:.2f} s, and the budget of {self.budget:g} s allows "
+                f"{limit:.2f} s at most. Stop when prepare.elapsed() reaches TIME_BUDGET."
+            )
+
+    @property
+    def training_seconds(self) -> float:
+        return (self.stopped or time.monotonic()) - self.started if self.started else 0.0
+
+    @property
+    def startup_seconds(self) -> float:
+        return (self.started or self.stopped or time.monotonic()) - self.launched

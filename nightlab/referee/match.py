@@ -1,0 +1,125 @@
+"""The referee's side of the conversation with one run: warm-up, training, scoring."""
+
+import time
+from dataclasses import asdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nightlab.corpus.batches import batches
+from nightlab.corpus.store import Tokens, map_tokens
+from nightlab.referee.arena import Arena, Rules
+from nightlab.referee.clock import Clock
+from nightlab.referee.exam import Indices
+from nightlab.referee.outcome import Foul
+from nightlab.referee.scoring import Score, score
+from nightlab.referee.wire import GARBLED, Channel, Message
+
+MAX_CURVE_POINTS = 1000
+ONLY_TRAIN = 'Only the "train" split can be loaded. Held-out text is reached through evaluate_bpb alone.'
+
+
+class Match:
+    def __init__(self, channel: Channel, arena: Arena, rules: Rules) -> None:
+        self.clock = Clock(rules.budget, arena.device.profile.step_tokens)
+        self.score: Score | None = None
+        self.tokens = 0
+        self.gpu_memory_mb = 0.0
+        self.scoring_seconds = 0.0
+        self.curve: list[tuple[float, float]] = []
+        self._channel, self._arena, self._rules = channel, arena, rules
+
+    def play(self) -> None:
+        """Answers the run until it hangs up."""
+        self._channel.deadline = self.clock.launched + self._arena.settings.startup_limit
+        try:
+            self._channel.send("rules", **asdict(self._rules))
+            while True:
+                self._answer(self._channel.receive())
+        except EOFError:
+            return
+
+    @property
+    def seconds_left(self) -> float:
+        return self._channel.deadline - time.monotonic()
+
+    def lateness(self) -> str:
+        """Which limit the run passed, once the channel has timed out."""
+        settings = self._arena.settings
+        if self.clock.stopped:
+            return f"It had not ended {settings.scoring_limit:g} s after it asked to be scored (scoring_limit)."
+        if self.clock.started:
+            spent = self.clock.training_seconds
+            return f"It was still training after {spent:.0f} s, with a budget of {settings.budget:g} s."
+        return f"It had not begun to train after {settings.startup_limit:g} s (startup_limit)."
+
+    def _answer(self, message: Message) -> None:
+        match message.kind:
+            case "curve":
+                self._plot(message.number("loss"))
+            case "held_out":
+                raise Foul(ONLY_TRAIN)
+            case "score" if self.clock.stopped:
+                raise Foul("It called evaluate_bpb twice. A run is scored once, at its end.")
+            case "warm_up" | "start" | "drew" if self.clock.stopped:
+                raise Foul("It drew training data after evaluate_bpb. A run is scored once, at its end.")
+            case "warm_up" if not self.clock.started:
+                self._warm_up(int(message.number("rows")), int(message.number("length")))
+            case "start" if not self.clock.started:
+                self._start()
+            case "drew" if self.clock.started:
+                self.tokens += int(message.number("tokens"))
+                self.clock.drew(int(message.number("tokens")))
+            case "score":
+                self._score(message)
+            case _:
+                raise Foul(GARBLED)
+
+    def _warm_up(self, rows: int, length: int) -> None:
+        if not 0 < rows * length <= self.clock.allowance - self.tokens:
+            self._channel.send("allowance_spent")
+            return
+        self.tokens += rows * length
+        tokens = map_tokens(self._arena.corpus.train_file)
+        self._channel.send("batch", next(batches(tokens, rows, length, self._rules.seed + self.tokens))[0])
+
+    def _start(self) -> None:
+        self._channel.deadline = self.clock.start()
+        with self._arena.corpus.train_file.open("rb") as file:
+            self._channel.send_file(file.fileno())
+
+    def _plot(self, loss: float) -> None:
+        seconds = self.clock.training_seconds
+        if not self.curve or seconds - self.curve[-1][0] >= self.clock.budget / MAX_CURVE_POINTS:
+            self.curve.append((round(seconds, 3), round(loss, 4)))
+
+    def _score(self, request: Message) -> None:
+        self.clock.stop()
+        began = time.monotonic()
+        self._channel.deadline = began + self._arena.settings.scoring_limit
+        self.gpu_memory_mb = request.number("gpu_memory_mb")
+        exam = self._arena.exam()
+        self.score = score(RemotePlayer(self._channel), exam, int(request.number("batch_size")))
+        self.scoring_seconds = time.monotonic() - began
+        self._channel.send("scored", bpb=self.score.bpb)
+
+
+class RemotePlayer:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def nats(self, batch: Tokens) -> NDArray[np.float32]:
+        self._channel.send("nats", batch)
+        return self._reply()
+
+    def logits(self, rows: Indices, columns: Indices) -> NDArray[np.float32]:
+        self._channel.send("logits", np.stack([rows, columns]))
+        return self._reply()
+
+    def _reply(self) -> NDArray[np.float32]:
+        reply = self._channel.receive()
+        if reply.kind == "foul":
+            raise Foul(str(reply.fields.get("reason")))
+        if reply.kind != "answer":
+            raise Foul("It called `prepare` while it was being scored. The model may only compute logits.")
+        return reply.array

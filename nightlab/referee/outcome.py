@@ -1,0 +1,27 @@
+"""What the referee says about one run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["ok", "crash", "timeout", "invalid"]
+
+
+class Foul(Exception):
+    """The run broke a rule. The message tells its author what to change."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    val_bpb: float | None = None  # None unless the status is ok
+    reason: str = ""
+    training_seconds: float = 0.0
+    total_seconds: float = 0.0
+    startup_seconds: float = 0.0
+    scoring_seconds: float = 0.0
+    tokens: int = 0  # training tokens that the run drew
+    val_bytes: int = 0
+    peak_memory_mb: float = 0.0  # the GPU's on CUDA, else the process's
+    seed: int = 0
+    curve: list[tuple[float, float]] = field(default_factory=list)  # (seconds, loss), as the run logged it
+    log: str = ""

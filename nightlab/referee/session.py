@@ -1,0 +1,119 @@
+"""A run's link to its data, clock and score: through the referee, or directly in a manual run."""
+
+import os
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+from nightlab.corpus.batches import batches
+from nightlab.corpus.store import Tokens, map_tokens
+from nightlab.device import take_turn
+from nightlab.referee.arena import Rules, open_arena
+from nightlab.referee.exam import Player
+from nightlab.referee.match import ONLY_TRAIN
+from nightlab.referee.outcome import Foul
+from nightlab.referee.scoring import score
+from nightlab.referee.wire import CHANNEL_VARIABLE, Channel
+
+
+class Session(ABC):
+    rules: Rules
+    _started: float | None = None
+    _tokens: Tokens
+
+    def start_clock(self) -> None:
+        if self._started is None:
+            self._started = time.monotonic()
+            self._tokens = self._training_tokens()
+
+    def elapsed(self) -> float:
+        return 0.0 if self._started is None else time.monotonic() - self._started
+
+    def batches(self, rows: int, length: int, split: str) -> Iterator[tuple[Tokens, int]]:
+        if split != "train":
+            self.tell("held_out")
+            raise ValueError(ONLY_TRAIN)
+        if rows < 1 or length < 1:
+            raise ValueError(f"A batch needs at least one row and one column, not {rows} x {length}.")
+        while self._started is None and (batch := self._warm_up_batch(rows, length)) is not None:
+            yield batch, 1
+        self.start_clock()
+        for batch, epoch in batches(self._tokens, rows, length, self.rules.seed):
+            self.tell("drew", tokens=rows * length)
+            yield batch, epoch
+
+    @abstractmethod
+    def tell(self, kind: str, **fields: float) -> None: ...
+
+    @abstractmethod
+    def score(self, player: Player, batch_size: int, gpu_memory_mb: float) -> float: ...
+
+    @abstractmethod
+    def _training_tokens(self) -> Tokens: ...
+
+    @abstractmethod
+    def _warm_up_batch(self, rows: int, length: int) -> Tokens | None: ...
+
+
+class RefereedSession(Session):
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        # A copy, so that the referee hears us hang up when the process ends and not during its clean-up.
+        self._channel = Channel(socket.socket(fileno=os.dup(descriptor)))
+        self.rules = Rules(**self._channel.receive().fields)
+
+    def tell(self, kind: str, **fields: float) -> None:
+        self._channel.send(kind, None, **fields)
+
+    def score(self, player: Player, batch_size: int, gpu_memory_mb: float) -> float:
+        self.tell("score", batch_size=batch_size, gpu_memory_mb=gpu_memory_mb)
+        while (question := self._channel.receive()).kind != "scored":
+            try:
+                is_batch = question.kind == "nats"
+                answer = player.nats(question.array) if is_batch else player.logits(*question.array)
+            except Foul as foul:
+                self._channel.send("foul", reason=str(foul))
+                raise
+            self._channel.send("answer", answer)
+        return float(question.fields["bpb"])
+
+    def _training_tokens(self) -> Tokens:
+        self.tell("start")
+        with os.fdopen(self._channel.receive_file(), "rb") as file:
+            return map_tokens(file)
+
+    def _warm_up_batch(self, rows: int, length: int) -> Tokens | None:
+        self.tell("warm_up", rows=rows, length=length)
+        reply = self._channel.receive()
+        return reply.array if reply.kind == "batch" else None
+
+
+class ManualSession(Session):
+    """Nobody enforces the budget here, but the data and the scoring code are the referee's."""
+
+    def __init__(self, lab: Path) -> None:
+        from nightlab.settings import load_settings
+
+        self._arena = open_arena(load_settings(lab))
+        self._turn = take_turn(self._arena.device)  # held until the process ends
+        self.rules = self._arena.rules()
+        os.environ.update(self._arena.environment)
+
+    def tell(self, kind: str, **fields: float) -> None:
+        """There is no referee to tell."""
+
+    def score(self, player: Player, batch_size: int, gpu_memory_mb: float) -> float:
+        return score(player, self._arena.exam(), batch_size).bpb
+
+    def _training_tokens(self) -> Tokens:
+        return map_tokens(self._arena.corpus.train_file)
+
+    def _warm_up_batch(self, rows: int, length: int) -> Tokens | None:
+        return None
+
+
+def open_session(lab: Path) -> Session:
+    descriptor = os.environ.get(CHANNEL_VARIABLE)
+    return RefereedSession(int(descriptor)) if descriptor else ManualSession(lab)
