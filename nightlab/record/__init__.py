@@ -1,0 +1,1 @@
+"""What happened: ledger, results.tsv and leaderboard."""
