@@ -24,7 +24,8 @@ with reporting_errors():
     _session = open_session(Path(__file__).parent)
 
 MAX_SEQ_LEN = _session.rules.context
-TIME_BUDGET = _session.rules.budget  # seconds
+_budget = float(_session.rules.budget)
+TIME_BUDGET = int(_budget) if _budget.is_integer() else _budget  # seconds
 SEED = _session.rules.seed
 DEVICE = torch.device(_session.rules.device)
 

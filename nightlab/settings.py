@@ -39,11 +39,12 @@ class Settings(BaseModel):
 def load_settings(lab: Path, **flags: object) -> Settings:
     """The settings that hold in the folder `lab`. A flag that is None was not given."""
     file = lab / "lab.yaml"
+    given: dict[str, tuple[object, str, Path]]  # each value, where it came from, and what its paths start from
     given = {name: (value, f"{name} in {file}", lab) for name, value in _read_file(file).items()}
     for name in Settings.model_fields.keys() - {"version"}:
         variable = f"NIGHTLAB_{name.upper()}"
-        if value := os.environ.get(variable):
-            given[name] = (value, variable, Path.cwd())
+        if text := os.environ.get(variable):
+            given[name] = (text, variable, Path.cwd())
         if flags.get(name) is not None:
             given[name] = (flags[name], "--" + name.replace("_", "-"), Path.cwd())
     try:

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from filelock import FileLock
@@ -34,12 +34,8 @@ TINYSTORIES = Dataset(
 def download(dataset: Dataset, names: Sequence[str], cache: Path, workers: int) -> list[Path]:
     folder = cache / "downloads" / dataset.revision
     folder.mkdir(parents=True, exist_ok=True)
-    pool = ThreadPoolExecutor(workers)
-    try:
-        with FileLock(folder / "lock"):
-            return list(pool.map(lambda name: _fetch(dataset, folder / name), names))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    with FileLock(folder / "lock"), ThreadPool(workers) as pool:  # its threads, being daemons, don't delay Ctrl-C
+        return list(pool.imap(lambda name: _fetch(dataset, folder / name), names))
 
 
 def _fetch(dataset: Dataset, file: Path) -> Path:

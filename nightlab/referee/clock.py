@@ -1,7 +1,8 @@
 """The referee's clock, and the rule for passing the budget."""
 
-import statistics
 import time
+
+import numpy as np
 
 from nightlab.referee.outcome import Foul
 
@@ -37,8 +38,10 @@ class Clock:
 
     def stop(self) -> None:
         self.stopped = time.monotonic()
+        # Weighted by time, for scripts that draw all of a step's batches at once.
+        median = np.quantile(self._steps, 0.5, weights=self._steps, method="inverted_cdf") if self._steps else 0
         # The cap keeps a run from buying time with a few enormous steps.
-        steps = min(3 * statistics.median(self._steps or [0.0]), max(0.05 * self.budget, 2))
+        steps = min(3 * float(median), max(0.05 * self.budget, 2))
         if self.training_seconds > (limit := 1.01 * self.budget + steps):
             raise Foul(
                 f"It trained for {self.training_seconds:.2f} s, and the budget of {self.budget:g} s allows "

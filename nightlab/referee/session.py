@@ -105,7 +105,10 @@ class ManualSession(Session):
         """There is no referee to tell."""
 
     def score(self, player: Player, batch_size: int, gpu_memory_mb: float) -> float:
-        return score(player, self._arena.exam(), batch_size).bpb
+        try:
+            return score(player, self._arena.exam(), batch_size).bpb
+        except Foul as foul:
+            raise SystemExit(f"The model can't be scored: {foul}") from None
 
     def _training_tokens(self) -> Tokens:
         return map_tokens(self._arena.corpus.train_file)

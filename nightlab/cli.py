@@ -1,0 +1,187 @@
+"""The commands. Each imports what it needs when it runs, so that `board` and `--help` stay instant."""
+
+import contextlib
+import json
+import math
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from nightlab.errors import LabError, reporting_errors
+from nightlab.lab import Lab
+from nightlab.text import last_lines, note, one_line, printable
+
+if TYPE_CHECKING:
+    from nightlab.settings import Settings
+
+app = typer.Typer(
+    help="Overnight research on a small GPT. A setting comes from its flag, else NIGHTLAB_<NAME>, else lab.yaml.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Budget = Annotated[float | None, Option(help="Seconds of training for each run.")]
+Data = Annotated[str | None, Option(help="builtin, climbmix, tinystories, or a path to parquet files.")]
+Device = Annotated[str | None, Option(help="auto, cpu, cuda or mps.")]
+Seed = Annotated[int | None, Option(help="One seed for every run, in place of a fresh one each.")]
+Cache = Annotated[Path | None, Option(help="The folder for prepared data and compiled code.")]
+Tag = Annotated[str | None, Option(help="The night's name. Its branch is autoresearch/<tag>.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+JUDGED = ("status", "val_bpb", "reason", "training_seconds", "total_seconds", "tokens", "val_bytes")
+
+
+def _lab_and_settings(context: typer.Context) -> tuple[Lab, "Settings"]:
+    """A command's flags override the settings of the same name."""
+    from nightlab.settings import load_settings
+
+    lab = Lab.around(Path.cwd())
+    return lab, load_settings(lab.root, **context.params)
+
+
+@app.command()
+def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
+    """Make a lab: a git repository with the lab's files, committed."""
+    from nightlab.night.init import init_lab
+
+    init_lab(folder)
+    print(printable(f"Made a lab in {folder}. In that folder, start a night with: nightlab run"))
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    tag: Tag = None,
+    origin: Annotated[str | None, Option("--from", metavar="REF", help="The commit to start from.")] = None,
+    agent: Annotated[str | None, Option(help="search or cmd:COMMAND.")] = None,
+    experiments: Annotated[int | None, Option(min=0, help="Stop at this many proposals under the tag.")] = None,
+    hours: Annotated[float | None, Option(min=0, help="Begin no experiment that would end later.")] = None,
+    budget: Budget = None,
+    data: Data = None,
+    device: Device = None,
+    seed: Seed = None,
+    cache: Cache = None,
+) -> None:
+    """Run a night: measure the baseline, then propose, train, and keep or revert, until stopped."""
+    from nightlab.night.loop import make_agent, run_night
+    from nightlab.night.night import open_night
+    from nightlab.record.board import Board
+
+    deadline = math.inf if hours is None else time.monotonic() + 3600 * hours
+    lab, settings = _lab_and_settings(context)
+    proposer = make_agent(lab, settings)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with open_night(lab, settings, tag, origin) as night:
+        with contextlib.suppress(KeyboardInterrupt):  # how a night without limits ends
+            run_night(night, proposer, experiments, deadline)
+        if not night.runs:
+            raise KeyboardInterrupt
+        print("\n" + Board.of_night(night.runs).as_text())
+        if night.incumbent.script != night.git.store(lab.script.read_bytes()):
+            print(f"\nTo adopt the last kept train.py: git restore --source {night.incumbent.commit[:12]} train.py")
+
+
+@app.command("try")
+def try_(
+    context: typer.Context,
+    message: Annotated[str | None, Option("--message", "-m", help="What the edit does.")] = None,
+    wait: Annotated[bool, Option("--wait", help="Follow the latest try again.")] = False,
+    tag: Tag = None,
+    budget: Budget = None,
+    data: Data = None,
+    device: Device = None,
+    seed: Seed = None,
+    cache: Cache = None,
+) -> None:
+    """Run one experiment on the working copy of train.py, and keep or revert it."""
+    from nightlab.night.detached import follow_try, start_try
+
+    lab, settings = _lab_and_settings(context)
+    description = one_line(message or "")
+    if wait == bool(description):
+        raise LabError("Give either -m TEXT, to say what the edit does, or --wait.")
+    raise typer.Exit(follow_try(lab, None if wait else start_try(lab, settings, tag, description)))
+
+
+@app.command()
+def judge(
+    context: typer.Context,
+    file: Annotated[Path, Argument(exists=True, dir_okay=False)],
+    as_json: Json = False,
+    budget: Budget = None,
+    data: Data = None,
+    device: Device = None,
+    seed: Seed = None,
+    cache: Cache = None,
+) -> None:
+    """Referee any script once, and record nothing. Exits with 0 only if the run is ok."""
+    from nightlab.referee.arena import open_arena
+    from nightlab.referee.judge import judge as judge_script
+
+    outcome = judge_script(file.read_bytes(), open_arena(_lab_and_settings(context)[1]))
+    if outcome.status != "ok" and outcome.log.strip():
+        note("The end of its log:\n" + last_lines(outcome.log, 40))
+    result = {name: getattr(outcome, name) for name in JUDGED}
+    if as_json:
+        print(json.dumps(result))
+    else:
+        for name, value in result.items():
+            shown = f"{value:.{6 if name == 'val_bpb' else 1}f}" if isinstance(value, float) else value
+            if shown not in (None, ""):
+                print(f"{name + ':':<18}{shown}")
+    raise typer.Exit(outcome.status != "ok")
+
+
+@app.command()
+def board(
+    file: Annotated[Path | None, Argument(exists=True, dir_okay=False)] = None,
+    tag: Annotated[str | None, Option(help="A night other than the latest.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the leaderboard of this lab, or of any results.tsv."""
+    from nightlab.record.board import Board
+
+    if file and tag:
+        raise LabError("Give either a file or --tag.")
+    shown = Board.of_file(file) if file else Board.of_lab(Lab.around(Path.cwd()), tag)
+    print(shown.as_json() if as_json else shown.as_text())
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # shells start background jobs with it ignored
+    with reporting_errors():
+        app()
+
+
+def prepare_main(lab: Path) -> None:
+    """`python prepare.py`, in the folder `lab`."""
+
+    def prepare(
+        context: typer.Context,
+        data: Data = None,
+        num_shards: Annotated[int | None, Option(help="ClimbMix shards to train on, 1 to 6542.")] = None,
+        download_workers: Annotated[int | None, Option(help="Downloads at a time.")] = None,
+        device: Device = None,
+        cache: Cache = None,
+    ) -> None:
+        """Prepare the data and the tokenizer."""
+        from nightlab.corpus.store import unigram_counts
+        from nightlab.referee.arena import open_arena
+        from nightlab.settings import load_settings
+
+        settings, usual = load_settings(lab, **context.params), load_settings(lab)
+        corpus = open_arena(settings).corpus
+        for name in ("data", "num_shards", "cache"):
+            if getattr(settings, name) != getattr(usual, name):
+                note(f"To train with this, put `{name}: {getattr(settings, name)}` in lab.yaml.")
+        print(printable(f"Ready: {unigram_counts(corpus.public).sum():,} training tokens in {corpus.folder}"))
+
+    script = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    script.command()(prepare)
+    with reporting_errors():
+        script()

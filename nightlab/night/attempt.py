@@ -1,0 +1,66 @@
+"""`nightlab try`: one experiment on the working copy of train.py. Runs detached from its caller."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from nightlab.agents.agent import Proposal
+from nightlab.errors import LabError, reporting_errors
+from nightlab.files import write_atomically
+from nightlab.lab import Lab
+from nightlab.night.night import open_night
+from nightlab.settings import Settings
+from nightlab.text import last_lines, note
+
+
+def attempt(lab: Lab, settings: Settings, tag: str | None, proposal: Proposal) -> None:
+    with open_night(lab, settings, tag, is_try=True) as night:
+        had_baseline = bool(night.runs)
+        night.begin()
+        if night.git.store(proposal.script) == night.incumbent.script:
+            if had_baseline:
+                raise LabError("train.py is the same as the incumbent. Edit it, then try again.")
+            return
+        if (best := night.incumbent).proposer not in ("baseline", "try"):
+            note(
+                f"It must beat {best.proposer}'s {best.commit[:7]}. To build on that next time: {_restore(best.commit)}"
+            )
+        run = night.experiment(proposal, "try")
+        if run.status == "crash":
+            note("The end of its log:\n" + last_lines(str(night.ledger.outcome(run)["log"]), 40))
+        if run.status == "keep":
+            note("train.py stays as it is, and is now the incumbent.")
+        elif lab.script.is_file() and lab.script.read_bytes() == proposal.script:
+            write_atomically(lab.script, night.script)
+            note(f"train.py is back at the incumbent. To get the edit back: {_restore(run.commit)}")
+        else:
+            note(
+                "train.py has been edited since, so it is left as it is. "
+                f"To go back to the incumbent: {_restore(night.incumbent.commit)}"
+            )
+
+
+def _restore(commit: str) -> str:
+    return f"git restore --source {commit[:12]} train.py"
+
+
+def main(root: str, request: str) -> None:
+    """The script arrives on standard input, as it stood when `try` was typed."""
+    lab, script = Lab(Path(root)), sys.stdin.buffer.read()
+    if os.fork():  # now an orphan, out of reach of a caller that kills its own process tree
+        return
+    settings, tag, description = json.loads(request)
+    status: object = 1
+    try:
+        with reporting_errors():
+            attempt(lab, Settings(**settings), tag, Proposal(script, description))
+        status = 0
+    except SystemExit as stop:
+        status = stop.code
+    finally:
+        write_atomically(lab.state / "try.status", str(status).encode())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

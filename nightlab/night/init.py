@@ -1,0 +1,25 @@
+"""`nightlab init`: a new lab from the installed package."""
+
+from pathlib import Path
+
+from nightlab.errors import LabError
+from nightlab.night.repository import Repository
+from nightlab.record.results import render
+from nightlab.template import TEMPLATE
+
+COPIED = ("train.py", "prepare.py", "program.md", "lab.yaml")
+IGNORED = b".nightlab/\n.venv/\n__pycache__/\nrun.log\n"
+
+
+def init_lab(folder: Path) -> None:
+    files = {name: (TEMPLATE / name).read_bytes() for name in COPIED}
+    files |= {"results.tsv": render([]), ".gitignore": IGNORED}
+    if taken := [name for name in (*files, ".git") if (folder / name).exists() or (folder / name).is_symlink()]:
+        raise LabError(f"{folder} already has {', '.join(taken)}. Nothing was written: choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    git = Repository(folder.resolve())
+    git.run("init", "--initial-branch", "main")
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    git.run("add", "--force", *files)
+    git.run("commit", "--message", "Start a lab")
