@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-gpu
+
+# A short night: the baseline and six experiments.
+run: .venv/.installed
+	$(BIN)/nightlab run --data builtin --budget 15 --experiments 6
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+# Needs a CUDA device.
+test-gpu: .venv/.installed-dev
+	$(if $(REFERENCE),,$(error Name a script to race against: make test-gpu REFERENCE=path/to/train.py))
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python -m bench.gpu $(REFERENCE)
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks, and the targets that they are held to."""

@@ -1,0 +1,283 @@
+import json
+import signal
+import sqlite3
+import subprocess
+import time
+
+import psutil
+import pytest
+from conftest import NIGHTLAB, ROOT, nightlab
+
+# Scores better the nearer STRENGTH is to 1. It speaks to the referee without torch, which takes seconds to import.
+SCRIPT = """\
+import time
+from pathlib import Path
+import numpy as np
+from nightlab.referee.session import open_session
+STRENGTH = 0.5
+session = open_session(Path())
+logits = STRENGTH * np.log(np.load(session.rules.public + "/unigram.npy") + 1, dtype="float32")
+class Player:
+    def nats(self, batch):
+        return np.log(np.exp(logits).sum()) - logits[batch[:, 1:]]
+    def logits(self, rows, columns):
+        return np.tile(logits, (len(rows), 1))
+session.score(Player(), 64, 0)
+"""
+HEADER = "commit\tval_bpb\tmemory_gb\tstatus\tdescription"
+
+
+def git(lab, *arguments):
+    identity = ["-c", "user.name=U", "-c", "user.email=u@example.org"]
+    return subprocess.run(["git", *identity, *arguments], cwd=lab, check=True, capture_output=True, text=True).stdout
+
+
+def with_strength(value):
+    return SCRIPT.replace("= 0.5", f"= {value}")
+
+
+def setting(value):
+    return f"sed 's/^STRENGTH = .*/STRENGTH = {value}/' train.py > new && mv new train.py; echo strength {value}"
+
+
+def agent_doing(folder, *commands):
+    """An agent that runs the next of these shell commands each time."""
+    queue = folder / "queue"
+    queue.write_text("".join(command + "\n" for command in commands))
+    return f"cmd:q='{queue}'; next=$(head -n 1 $q); tail -n +2 $q > $q.new; mv $q.new $q; eval \"$next\""
+
+
+def rows(lab):
+    header, *lines = (lab / "results.tsv").read_text().splitlines()
+    assert header == HEADER
+    return [line.split("\t") for line in lines]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    folder = tmp_path / "my läb"
+    nightlab("init", folder)
+    (folder / "train.py").write_text(SCRIPT)
+    (folder / "program.md").write_text("Be bold.\n```search\nstrength: {low: 0.1, high: 1.0}\n```\n")
+    git(folder, "commit", "-am", "A quick script")
+    return folder
+
+
+def test_init_commits_a_lab_and_never_overwrites(tmp_path):
+    nightlab("init", tmp_path / "lab")
+    tracked = [".gitignore", "lab.yaml", "prepare.py", "program.md", "results.tsv", "train.py"]
+    assert git(tmp_path / "lab", "ls-files").split() == tracked
+    assert git(tmp_path / "lab", "status", "--porcelain") == ""
+    assert git(tmp_path / "lab", "show", "HEAD:train.py") == (ROOT / "train.py").read_text()
+    (tmp_path / "train.py").write_text("mine")
+    assert "already has train.py" in nightlab("init", tmp_path, status=2).stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["lab", "train.py"]
+    assert (tmp_path / "train.py").read_text() == "mine"
+
+
+def test_a_night_keeps_gains_records_everything_and_leaves_the_user_alone(lab, tmp_path):
+    (lab / "staged.txt").write_text("staged")
+    git(lab, "add", "staged.txt")
+    (lab / "program.md").write_text("An uncommitted brief.")
+    git(lab, "config", "commit.gpgSign", "true")
+    for name in ("pre-commit", "reference-transaction"):
+        (lab / ".git/hooks" / name).write_text("#!/bin/sh\nexit 1")
+        (lab / ".git/hooks" / name).chmod(0o755)
+    before = git(lab, "rev-parse", "HEAD"), (lab / ".git/index").read_bytes(), (lab / ".git/HEAD").read_text()
+    agent = agent_doing(
+        tmp_path,
+        setting(0.8) + "; rm prepare.py; echo chatter >&2",
+        setting(0.2),
+        "echo 'raise SystemExit(3)' >> train.py; printf '=1+1\\t\\033[31m$(reboot)\\n'",
+        "echo 'def (' >> train.py; echo typo",
+        "echo nothing",
+        f"cat > {tmp_path}/prompt; " + setting(1.0),
+        "exit 9",
+    )
+    done = nightlab("run", "--tag", "t", "--agent", agent, "--experiments", 7, cwd=lab)
+
+    table = rows(lab)
+    assert [row[3:] for row in table] == [
+        ["keep", "baseline"],
+        ["keep", "strength 0.8"],
+        ["discard", "strength 0.2"],
+        ["crash", "'=1+1 $(reboot)"],
+        ["crash", "typo"],
+        ["discard", "nothing"],
+        ["keep", "strength 1.0"],
+        ["crash", "(the agent failed)"],
+    ]
+    assert [row[1] == "0.000000" for row in table] == [False, False, False, True, True, True, False, True]
+    assert table[6][1] < table[1][1] < table[0][1] < table[2][1]
+    assert f"best {table[6][1]}" in done.stdout
+    assert git(lab, "log", "--format=%s", "HEAD..autoresearch/t").splitlines() == ["strength 1.0", "strength 0.8"]
+    assert git(lab, "diff", "--name-only", "HEAD", "autoresearch/t") == "train.py\n"
+    assert {row[0] for row in table} <= {commit[:7] for commit in git(lab, "rev-list", "--all").split()}
+    prompt = (tmp_path / "prompt").read_text()
+    assert all(part in prompt for part in ("An uncommitted brief.", "strength 0.2", table[1][1]))
+    after = git(lab, "rev-parse", "HEAD"), (lab / ".git/index").read_bytes(), (lab / ".git/HEAD").read_text()
+    assert after == before
+    assert (lab / "train.py").read_text() == SCRIPT
+
+    board = json.loads(nightlab("board", "--json", cwd=lab).stdout)
+    assert board == json.loads(nightlab("board", lab / "results.tsv", "--json").stdout)
+    assert board["best"]["description"] == "strength 1.0"
+    assert board["rows"][3]["description"] == "=1+1 $(reboot)"
+
+
+def test_the_same_command_resumes_and_restores_erased_rows(lab):
+    nightlab("run", "--experiments", 2, cwd=lab)
+    first = rows(lab)
+    git(lab, "reset", "--hard")
+    nightlab("run", "--experiments", 2, cwd=lab)
+    assert rows(lab) == first
+    nightlab("run", "--experiments", 3, cwd=lab)
+    assert rows(lab)[:3] == first
+    assert [row[4].split()[0] for row in rows(lab)] == ["baseline", "strength", "strength", "strength"]
+
+
+def test_a_new_tag_starts_from_the_last_best_unless_the_user_has_committed(lab):
+    nightlab("run", "--tag", "a", "--agent", "cmd:" + setting(0.9), "--experiments", 1, cwd=lab)
+    first_night, best = (lab / "results.tsv").read_text(), rows(lab)[1][0]
+    assert f"starts from {best}" in nightlab("run", "--tag", "b", "--experiments", 0, cwd=lab).stderr
+    assert [row[0] for row in rows(lab)] == [best]
+    assert [file.read_text() for file in (lab / ".nightlab/archive").iterdir()] == [first_night]
+    assert len(json.loads(nightlab("board", "--tag", "a", "--json", cwd=lab).stdout)["rows"]) == 2
+
+    (lab / "train.py").write_text(with_strength(0.3))
+    assert "uncommitted" in nightlab("run", "--tag", "c", status=2, cwd=lab).stderr
+    git(lab, "commit", "-m", "Mine", "train.py")
+    nightlab("run", "--tag", "c", "--experiments", 0, cwd=lab)
+    assert git(lab, "rev-parse", "HEAD").startswith(rows(lab)[0][0])
+    nightlab("run", "--tag", "d", "--from", best, "--experiments", 0, cwd=lab)
+    assert rows(lab)[0][0] == best
+
+
+def test_committing_a_kept_script_loses_no_later_gain(lab):
+    nightlab("run", "--tag", "a", "--agent", "cmd:" + setting(0.7), "--experiments", 1, cwd=lab)
+    git(lab, "restore", "--source", "autoresearch/a", "train.py")
+    git(lab, "commit", "-m", "Adopt", "train.py")
+    nightlab("run", "--tag", "a", "--agent", "cmd:" + setting(0.9), "--experiments", 2, cwd=lab)
+    nightlab("run", "--tag", "b", "--experiments", 0, cwd=lab)
+    assert git(lab, "show", "autoresearch/b:train.py") == with_strength(0.9)
+
+
+def test_a_checked_out_branch_is_never_moved(lab):
+    nightlab("run", "--tag", "t", "--experiments", 0, cwd=lab)
+    git(lab, "switch", "autoresearch/t")
+    head = git(lab, "rev-parse", "HEAD")
+    command = ("run", "--tag", "t", "--agent", "cmd:" + setting(0.9), "--experiments", 1)
+    assert "checked out" in nightlab(*command, cwd=lab).stderr
+    assert git(lab, "rev-parse", "HEAD") == head
+    git(lab, "switch", "main")
+    nightlab(*command, cwd=lab)
+    assert git(lab, "show", "autoresearch/t:train.py") == with_strength(0.9)
+
+
+def test_a_lab_in_a_subfolder_of_a_repository(lab):
+    (lab / "sub").mkdir()
+    git(lab, "mv", "train.py", "lab.yaml", "program.md", "results.tsv", "sub")
+    git(lab, "commit", "-m", "Move")
+    nightlab("run", "--tag", "t", "--agent", "cmd:" + setting(0.9), "--experiments", 1, cwd=lab / "sub")
+    assert git(lab, "diff", "--name-only", "HEAD", "autoresearch/t") == "sub/train.py\n"
+
+
+def test_mistakes_are_refused_with_their_cause(lab, tmp_path):
+    nightlab("run", "--tag", "t", "--experiments", 0, cwd=lab)
+    git(lab, "branch", "autoresearch/theirs")
+    for arguments, cause in [
+        (["--tag", "t", "--budget", 3], "ran with budget 2, and now it is 3"),
+        (["--tag", "../x"], "can't be a tag"),
+        (["--tag", "theirs"], "not in this lab's ledger"),
+        (["--from", "nowhere"], "nowhere is not a commit"),
+        (["--agent", "oracle"], "no agent 'oracle'"),
+        (["--agent", "cmd:no-such-program"], "can't be run"),
+    ]:
+        assert cause in nightlab("run", *arguments, cwd=lab, status=2).stderr
+    assert len(rows(lab)) == 1
+    assert "not a lab" in nightlab("run", cwd=tmp_path, status=2).stderr
+    with sqlite3.connect(lab / ".nightlab/ledger.sqlite") as ledger:
+        ledger.execute("PRAGMA user_version = 99")
+    assert "newer nightlab" in nightlab("board", cwd=lab, status=2).stderr
+
+
+def test_a_failing_baseline_ends_the_night_with_the_cause(lab):
+    (lab / "train.py").write_text("STRENGTH = 0.5\nimport missing_module")
+    git(lab, "commit", "-am", "Break it")
+    assert "No module named 'missing_module'" in nightlab("run", cwd=lab, status=2).stderr
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_night_runs_alone_until_it_is_stopped(lab, stop):
+    with subprocess.Popen([NIGHTLAB, "run"], cwd=lab, stdout=subprocess.PIPE, text=True) as night:
+        try:
+            wait_until(lambda: len(rows(lab)) >= 2)
+            assert f"pid {night.pid}" in nightlab("run", cwd=lab, status=2).stderr
+        finally:
+            night.send_signal(stop)
+        assert "baseline" in night.communicate(timeout=60)[0]
+    assert night.returncode == 0
+
+
+def test_hours_end_a_night(lab):
+    nightlab("run", "--hours", 1.9 / 3600, cwd=lab)  # less than one budget
+    assert len(rows(lab)) == 1
+
+
+def test_a_hung_agent_costs_one_row(lab, monkeypatch):
+    monkeypatch.setenv("NIGHTLAB_AGENT_LIMIT", "0.3")
+    assert "agent_limit" in nightlab("run", "--agent", "cmd:sleep 600", "--experiments", 1, cwd=lab).stderr
+    assert rows(lab)[1][3] == "crash"
+
+
+def test_try_keeps_or_reverts_the_working_copy(lab):
+    (lab / "train.py").write_text(with_strength(0.9))
+    nightlab("try", "-m", "stronger", cwd=lab)
+    assert (lab / "train.py").read_text() == with_strength(0.9)
+    assert "same as the incumbent" in nightlab("try", "-m", "again", cwd=lab, status=2).stdout
+
+    (lab / "train.py").write_text(with_strength(0.1))
+    output = nightlab("try", "-m", "weaker", cwd=lab).stdout
+    assert (lab / "train.py").read_text() == with_strength(0.9)
+    subprocess.run(output.partition("To get the edit back: ")[2].split(), cwd=lab, check=True)
+    assert (lab / "train.py").read_text() == with_strength(0.1)
+
+    (lab / "train.py").write_text(with_strength(0.9).replace("import time\n", ""))
+    nightlab("try", "-m", "simpler", cwd=lab)
+    statuses = [["keep", "baseline"], ["keep", "stronger"], ["discard", "weaker"], ["keep", "simpler"]]
+    assert [row[3:] for row in rows(lab)] == statuses
+
+
+def test_try_outlives_its_caller_and_spares_later_edits(lab, tmp_path):
+    started, go = tmp_path / "started", tmp_path / "go"
+    pause = f"Path({str(started)!r}).touch()\nwhile not Path({str(go)!r}).exists(): time.sleep(0.05)\n"
+    (lab / "train.py").write_text(with_strength(0.1) + pause)
+    with subprocess.Popen([NIGHTLAB, "try", "-m", "slow"], cwd=lab) as caller:
+        wait_until(started.exists)
+        for process in [*psutil.Process(caller.pid).children(recursive=True), caller]:
+            process.kill()
+    (lab / "train.py").write_text("# the next idea\n")
+    assert "still running" in nightlab("try", "-m", "too soon", cwd=lab, status=2).stderr
+    go.touch()
+    assert "edited since" in nightlab("try", "--wait", cwd=lab).stdout
+    assert (lab / "train.py").read_text() == "# the next idea\n"
+    assert [row[3:] for row in rows(lab)] == [["keep", "baseline"], ["discard", "slow"]]
+
+
+def test_ctrl_c_cancels_a_try_and_keeps_the_edit(lab, tmp_path):
+    started = tmp_path / "started"
+    edit = SCRIPT + f"Path({str(started)!r}).touch(); time.sleep(600)\n"
+    (lab / "train.py").write_text(edit)
+    with subprocess.Popen([NIGHTLAB, "try", "-m", "slow"], cwd=lab) as caller:
+        wait_until(started.exists)
+        caller.send_signal(signal.SIGINT)
+        assert caller.wait(60) == 130
+    assert (lab / "train.py").read_text() == edit
+    assert len(rows(lab)) == 1
