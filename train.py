@@ -396,7 +396,7 @@ class Loss:
         drawn = self.rest[torch.searchsorted(self.cumulative, spread)]
         ids = torch.cat([targets, repeated, self.common.expand(rows, -1), drawn], 1)
         vectors = self.model.head.index_select(0, ids.flatten())  # uncompiled: torch's own backward is faster
-        return self.loss(hidden.view(*targets.shape, -1), ids, vectors, self.model.prior, self.bias)
+        return self.loss(hidden, ids, vectors, self.model.prior, self.bias)
 
 
 # ------------------------------------------------------------------------------------- The optimiser
@@ -508,7 +508,7 @@ class Trainer:
         for inputs, targets in batches:
             lookup = self.look_up(inputs)
             hidden = self.hidden(lookup.rows.requires_grad_(), lookup.echoes, self.model.knobs.row_length)
-            loss = self.loss(hidden, targets, lookup.repeated) / len(batches)
+            loss = self.loss(hidden.view(*targets.shape, -1), targets, lookup.repeated) / len(batches)
             loss.backward()
             total += loss.detach()
             row_ids.append(lookup.ids)

@@ -1,3 +1,4 @@
+import csv
 import json
 import subprocess
 import sys
@@ -76,8 +77,8 @@ def test_any_description_is_one_cell_and_never_a_formula(tmp_path_factory, descr
     file = tmp_path_factory.mktemp("board") / "r.tsv"
     file.write_bytes(render([run_with(description)]))
     assert read_rows(file) == [Row("aaaaaaa", 1.5, "keep", description)]
-    (_, line) = file.read_text("utf-8").splitlines()
-    assert not line.split("\t")[4].lstrip('"').startswith(("=", "+", "-", "@")) or description.startswith('"')
+    _, cells = csv.reader(file.read_text("utf-8").splitlines(), delimiter="\t")
+    assert cells[4] == ("'" + description if description.startswith(("=", "+", "-", "@")) else description)
 
 
 def test_rows_that_a_person_wrote_are_archived(tmp_path):

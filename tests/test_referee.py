@@ -101,6 +101,7 @@ def test_the_clock_starts_when_the_allowance_is_spent_and_batches_are_never_reus
         ),
         ("os.write(int(os.environ['NIGHTLAB_REFEREE_SOCKET']), b'x' * 99); finish()", "invalid", "garbled"),
         ("finish(lambda x: 1 / 0)", "crash", "ZeroDivisionError"),
+        ("raise OSError('cause' + chr(10) + 'advice')", "crash", "OSError: cause"),
         ("os.kill(os.getpid(), 9)", "crash", "signal 9"),
     ],
 )

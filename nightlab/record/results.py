@@ -1,8 +1,6 @@
 """Writes results.tsv: a view of one night of the ledger, in autoresearch's five columns."""
 
-import csv
 import hashlib
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,14 +13,18 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def render(runs: Sequence[Run]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
-    writer.writerow(COLUMNS)
-    for run in runs:
-        guard = "'" if run.description.startswith(FORMULA_STARTS) else ""  # or a spreadsheet would run it
-        score, memory = f"{run.val_bpb or 0:.6f}", f"{run.memory_gb:.1f}"
-        writer.writerow([run.commit[:7], score, memory, run.status, guard + run.description])
-    return text.getvalue().encode()
+    rows = [
+        (run.commit[:7], f"{run.val_bpb or 0:.6f}", f"{run.memory_gb:.1f}", run.status, _as_text(run.description))
+        for run in runs
+    ]
+    return "".join("\t".join(row) + "\n" for row in (COLUMNS, *rows)).encode()
+
+
+def _as_text(line: str) -> str:
+    """Unchanged, for readers that split at tabs, unless a spreadsheet would see a formula or an open quote."""
+    if line.startswith('"'):
+        return '"' + line.replace('"', '""') + '"'
+    return "'" + line if line.startswith(FORMULA_STARTS) else line
 
 
 def write_results(path: Path, runs: Sequence[Run], archive: Path) -> None:

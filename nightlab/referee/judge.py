@@ -66,7 +66,14 @@ def _supervise(match: Match, run: Child) -> tuple[Status, str]:
         hint = ", which usually means that memory ran out" if exit_status - 128 == signal.SIGKILL else ""
         return "crash", f"It was ended by signal {exit_status - 128}{hint}."
     if exit_status:
-        return "crash", last_lines(run.log.text(), 1) or f"It exited with status {exit_status}."
+        return "crash", _cause(run.log.text()) or f"It exited with status {exit_status}."
     if match.score is None:
         return "invalid", "It ended without being scored. Call prepare.evaluate_bpb once, after training."
     return "ok", ""
+
+
+def _cause(log: str) -> str:
+    """The line that names the last exception, which torch follows with pages of advice. Else the last line."""
+    _, has_traceback, rest = log.rpartition("Traceback (most recent call last):\n")
+    unindented = (line for line in rest.splitlines() if has_traceback and line[:1].strip())
+    return next(unindented, last_lines(log, 1))
