@@ -13,6 +13,10 @@ from nightlab.settings import load_settings
 # Knobs to set, or source text to replace.
 ABLATIONS: dict[str, dict[str, Value] | tuple[str, str]] = {
     "n-gram tables": {"ngram_rows": 0},
+    "sparse updates": (
+        "torch.stack(row_ids).unique(return_inverse=True)",
+        "torch.arange(len(self.model.table), device=DEVICE), row_ids",
+    ),
     "lookback": {"lookback": False},
     "sampled softmax": {"negatives": 0},
     "short rows": {"long_window": 512},
@@ -23,6 +27,10 @@ ABLATIONS: dict[str, dict[str, Value] | tuple[str, str]] = {
     "constant table rate": ("by_width * pace, k.table_beta2, 0.0015", "by_width * 5 * cooled, 0.95, 0.003"),
     "repeat as a rival": ("[targets, repeated, ", "[targets, targets, "),
     "plain attention": ("plain_attention, find_compiler()", "masked_attention, find_compiler()"),
+    "cap by sigmoid": (
+        "2 * SOFTCAP * (logits.float() * (2 / SOFTCAP)).sigmoid() - SOFTCAP",
+        "SOFTCAP * (logits.float() / SOFTCAP).tanh()",
+    ),
     "mallopt": ('"mallopt", None', '"no such function", None'),
     "n-gram wipe": ("model.table[model.ngram_span].zero_()", "pass"),
     "epoch limit": {"max_epochs": 1000.0},

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from nightlab.corpus.builtin import frozen_builtin
@@ -21,18 +22,15 @@ class Source:
 
 
 def find_source(data: str, settings: Settings) -> Source:
-    def fetched(dataset_files: list[str]) -> list[Path]:
-        return download(dataset, dataset_files, settings.cache, settings.download_workers)
-
+    fetch = partial(download, cache=settings.cache, workers=settings.download_workers)
     if data == "builtin":
         return Source(data, lambda: [frozen_builtin(settings.cache)], last_file_held_out=False)
     if data == "climbmix":
-        dataset = CLIMBMIX
         names = [f"shard_{index:05}.parquet" for index in (*range(settings.num_shards), 6542)]
-        return Source(f"{dataset.revision} {len(names)}", lambda: fetched(names), last_file_held_out=True)
+        return Source(f"{CLIMBMIX.revision} {len(names)}", partial(fetch, CLIMBMIX, names), last_file_held_out=True)
     if data == "tinystories":
-        dataset = TINYSTORIES
-        return Source(dataset.revision, lambda: fetched(list(dataset.checksums)), last_file_held_out=False)
+        names = list(TINYSTORIES.checksums)
+        return Source(TINYSTORIES.revision, partial(fetch, TINYSTORIES, names), last_file_held_out=False)
     return _local_source(Path(data))
 
 
