@@ -70,6 +70,7 @@ def run(
     """Run a night: measure the baseline, then propose, train, and keep or revert, until stopped."""
     from nightlab.night.loop import make_agent, run_night
     from nightlab.night.night import open_night
+    from nightlab.night.repository import restore_command
     from nightlab.record.board import Board
 
     deadline = math.inf if hours is None else time.monotonic() + 3600 * hours
@@ -83,7 +84,7 @@ def run(
             raise KeyboardInterrupt
         print("\n" + Board.of_night(night.runs).as_text())
         if night.incumbent.script != night.git.store(lab.script.read_bytes()):
-            print(f"\nTo adopt the last kept train.py: git restore --source {night.incumbent.commit[:12]} train.py")
+            print(f"\nTo adopt the last kept train.py: {restore_command(night.incumbent.commit)}")
 
 
 @app.command("try")

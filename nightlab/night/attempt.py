@@ -10,6 +10,7 @@ from nightlab.errors import LabError, reporting_errors
 from nightlab.files import write_atomically
 from nightlab.lab import Lab
 from nightlab.night.night import open_night
+from nightlab.night.repository import restore_command
 from nightlab.settings import Settings
 from nightlab.text import last_lines, note
 
@@ -23,9 +24,8 @@ def attempt(lab: Lab, settings: Settings, tag: str | None, proposal: Proposal) -
                 raise LabError("train.py is the same as the incumbent. Edit it, then try again.")
             return
         if (best := night.incumbent).proposer not in ("baseline", "try"):
-            note(
-                f"It must beat {best.proposer}'s {best.commit[:7]}. To build on that next time: {_restore(best.commit)}"
-            )
+            restore = restore_command(best.commit)
+            note(f"It must beat {best.proposer}'s {best.commit[:7]}. To build on that next time: {restore}")
         run = night.experiment(proposal, "try")
         if run.status == "crash":
             note("The end of its log:\n" + last_lines(str(night.ledger.outcome(run)["log"]), 40))
@@ -33,16 +33,12 @@ def attempt(lab: Lab, settings: Settings, tag: str | None, proposal: Proposal) -
             note("train.py stays as it is, and is now the incumbent.")
         elif lab.script.is_file() and lab.script.read_bytes() == proposal.script:
             write_atomically(lab.script, night.script)
-            note(f"train.py is back at the incumbent. To get the edit back: {_restore(run.commit)}")
+            note(f"train.py is back at the incumbent. To get the edit back: {restore_command(run.commit)}")
         else:
             note(
                 "train.py has been edited since, so it is left as it is. "
-                f"To go back to the incumbent: {_restore(night.incumbent.commit)}"
+                f"To go back to the incumbent: {restore_command(night.incumbent.commit)}"
             )
-
-
-def _restore(commit: str) -> str:
-    return f"git restore --source {commit[:12]} train.py"
 
 
 def main(root: str, request: str) -> None:

@@ -17,6 +17,11 @@ IDENTITY = {
 CONFIG = ("core.hooksPath=" + os.devnull, "core.fsmonitor=false", "core.splitIndex=false", "commit.gpgSign=false")
 
 
+def restore_command(commit: str) -> str:
+    """What a user types to get that commit's train.py."""
+    return f"git restore --source {commit[:12]} {SCRIPT}"
+
+
 class Repository:
     def __init__(self, folder: Path) -> None:
         if not shutil.which("git"):
