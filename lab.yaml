@@ -9,8 +9,21 @@ num_shards: 10    # ClimbMix shards to train on
 context:          # tokens in a row. Empty: 2048 on CUDA, else 512
 vocabulary: 8192
 
-agent: search     # search, or cmd:COMMAND
-seed:             # Empty: a fresh one for each run
+seed:                # Empty: a fresh one for each run
+line_price: 0.00002  # the gain in val_bpb that each added line of code must bring
+
+agent: search     # search, claude, codex, chat, or cmd:COMMAND
+model:            # Empty: the agent's own default
+effort:           # how hard the model thinks, in the agent's own words: low, medium, high
+agent_args:       # more arguments for claude or codex; for chat, more request fields as JSON
+chat_url: https://api.openai.com/v1
+input_price:      # dollars for a million tokens, for agents that report no cost
+output_price:
+max_cost:         # dollars that a night may spend
+
+sandbox: on       # on or off
+memory_limit:     # GB of RAM for a run. Empty: 90% of the machine's
+disk_limit: 20    # GB that a run may write
 
 # Seconds before a hung process is killed.
 startup_limit: 600

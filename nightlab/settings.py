@@ -32,7 +32,18 @@ class Settings(BaseModel):
     cache: Path = Field(default_factory=lambda: Path("~/.cache/nightlab").expanduser())
     startup_limit: float = Field(600, gt=0, le=86_400)
     scoring_limit: float = Field(600, gt=0, le=86_400)
+    sandbox: Literal["on", "off"] = "on"
+    memory_limit: float | None = Field(None, gt=0)  # GB
+    disk_limit: float = Field(20, gt=0)  # GB
+    line_price: float = Field(0.00002, ge=0, le=1)  # bits per byte
     agent: str = "search"
+    model: str | None = None
+    effort: str | None = None
+    agent_args: str = ""
+    chat_url: str = "https://api.openai.com/v1"
+    input_price: float | None = Field(None, ge=0)  # dollars for a million tokens
+    output_price: float | None = Field(None, ge=0)
+    max_cost: float | None = Field(None, gt=0)  # dollars
     agent_limit: float = Field(1800, gt=0, le=86_400)
 
 
@@ -59,7 +70,7 @@ def _normal(name: str, value: object, base: Path) -> Any:
     """Names in any letter case, and paths that mean the same from any folder."""
     if not isinstance(value, str | Path) or not value:
         return value
-    if name == "device" or (name == "data" and str(value).lower() in NAMED_DATA):
+    if name in ("device", "sandbox") or (name == "data" and str(value).lower() in NAMED_DATA):
         return str(value).lower()
     return str((base / Path(value).expanduser()).resolve()) if name in ("data", "cache") else value
 
