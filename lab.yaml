@@ -5,6 +5,7 @@ version: 1
 budget: 300       # seconds of training for each run
 device: auto      # auto, cpu, cuda or mps
 data:             # builtin, climbmix, tinystories or a path. Empty: climbmix on CUDA, else builtin
+text_column:      # in JSONL, CSV and parquet. Empty: the one named text
 num_shards: 10    # ClimbMix shards to train on
 context:          # tokens in a row. Empty: 2048 on CUDA, else 512
 vocabulary: 8192

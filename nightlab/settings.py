@@ -26,6 +26,7 @@ class Settings(BaseModel):
     data: str | None = Field(None, min_length=1)
     context: int | None = Field(None, ge=16, le=32_768)
     vocabulary: int = Field(8192, ge=260, le=65_536)
+    text_column: str | None = Field(None, min_length=1)
     num_shards: int = Field(10, ge=1, le=6542)
     download_workers: int = Field(8, ge=1, le=64)
     seed: int | None = Field(None, ge=0, lt=2**32)
