@@ -18,7 +18,8 @@ from nightlab.corpus import store
 from nightlab.corpus.tokenizer import BytePairTokenizer
 from nightlab.errors import reporting_errors
 from nightlab.referee.player import Model, ModelPlayer, inputs_and_targets
-from nightlab.referee.session import open_session
+from nightlab.referee.seeds import impose_seed
+from nightlab.referee.session import RefereedSession, open_session
 
 with reporting_errors():
     _session = open_session(Path(__file__).parent)
@@ -28,6 +29,9 @@ _budget = float(_session.rules.budget)
 TIME_BUDGET = int(_budget) if _budget.is_integer() else _budget  # seconds
 SEED = _session.rules.seed
 DEVICE = torch.device(_session.rules.device)
+
+if isinstance(_session, RefereedSession):
+    impose_seed(SEED)
 
 
 class Tokenizer(BytePairTokenizer):

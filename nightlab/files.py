@@ -1,11 +1,13 @@
-"""Writing files so that an interruption leaves the old content or the new."""
+"""Small jobs on files."""
 
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """An interruption leaves the old content or the new."""
     path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
@@ -20,3 +22,20 @@ def write_atomically(path: Path, content: bytes) -> None:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def entries_under(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Each folder after its contents. Links are not followed."""
+    try:
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):  # a run may have locked it
+            Path(folder).chmod(0o700)
+        entries = list(os.scandir(folder))
+    except FileNotFoundError:
+        return
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from entries_under(entry.path)
+        try:
+            yield entry.path, entry.stat(follow_symlinks=False)
+        except FileNotFoundError:
+            continue

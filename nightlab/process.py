@@ -64,6 +64,7 @@ class Child:
                 start_new_session=True,
             )
         assert self._warden.stdout
+        self.pid = self._warden.pid
         self.log = Log(self._warden.stdout)
         self.errors = Log(self._warden.stderr) if self._warden.stderr else self.log
 
@@ -74,12 +75,15 @@ class Child:
         except subprocess.TimeoutExpired:
             raise TimeoutError from None
 
+    def end(self) -> None:
+        with contextlib.suppress(OSError):  # macOS refuses once the warden has gone
+            self._lifeline.shutdown(socket.SHUT_WR)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._lifeline:
-            with contextlib.suppress(OSError):  # macOS refuses once the warden has gone
-                self._lifeline.shutdown(socket.SHUT_WR)
+            self.end()
             self._warden.wait()
             self.peak_memory_mb = float(self._lifeline.recv(64) or 0)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 
@@ -19,6 +20,8 @@ def main(descriptors: str, *command: str) -> int:
     if sys.platform == "linux":  # orphans come to us, so a daemon can't slip away
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child = subprocess.Popen(command, pass_fds=passed, start_new_session=True)
+    with contextlib.suppress(OSError):  # when memory runs out, Linux then picks the command and not nightlab
+        Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
     for descriptor in passed:
         os.close(descriptor)
 

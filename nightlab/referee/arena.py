@@ -2,12 +2,16 @@
 
 import secrets
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 from nightlab.corpus.store import Corpus, open_corpus, unigram_counts
 from nightlab.corpus.tokenizer import BytePairTokenizer
 from nightlab.device import Device, find_device
+from nightlab.lab import Lab
 from nightlab.referee.exam import Exam
-from nightlab.settings import Settings
+from nightlab.referee.sandbox.probe import protections
+from nightlab.settings import NAMED_DATA, Settings
 from nightlab.text import note
 
 
@@ -27,6 +31,9 @@ class Arena:
     settings: Settings
     device: Device
     corpus: Corpus
+    compiled: Path  # the compile cache
+    private: tuple[Path, ...]  # what holds held-out text or test scores
+    split: Literal["val", "test"] = "val"
 
     @property
     def context(self) -> int:
@@ -35,8 +42,11 @@ class Arena:
     @property
     def environment(self) -> dict[str, str]:
         """Set for each run. A script that looks for a GPU by itself must find only the chosen device."""
-        hidden = {} if self.device.kind == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
-        return {"TORCHINDUCTOR_CACHE_DIR": str(self.settings.cache / "compiled"), **hidden}
+        return {} if self.device.kind == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
+
+    @property
+    def protections(self) -> tuple[str, ...]:
+        return protections() if self.settings.sandbox == "on" else ()
 
     @property
     def fingerprint(self) -> dict[str, str]:
@@ -56,7 +66,7 @@ class Arena:
 
     def exam(self) -> Exam:
         return Exam(
-            self.corpus.held_out("val", self.device.profile.scored_tokens),
+            self.corpus.held_out(self.split, self.device.profile.scored_tokens),
             BytePairTokenizer.load(self.corpus.public).token_bytes(),
             unigram_counts(self.corpus.public),
             self.context,
@@ -67,4 +77,6 @@ def open_arena(settings: Settings) -> Arena:
     device = find_device(settings.device)
     data = settings.data or device.profile.data
     note(f"device: {device}  data: {data}  budget: {settings.budget:g} s")
-    return Arena(settings, device, open_corpus(data, settings))
+    corpus, compiled = open_corpus(data, settings), settings.cache / "compiled" / f"{device.kind}-{device.unit}"
+    private = (settings.cache, Lab.around(Path.cwd()).state, *([Path(data)] if data not in NAMED_DATA else []))
+    return Arena(settings, device, corpus, compiled, tuple(path.resolve() for path in private))

@@ -15,6 +15,7 @@ class Clock:
         self.launched = time.monotonic()
         self.started: float | None = None
         self.stopped: float | None = None
+        self._limit = budget
         self._steps: list[float] = []
         self._step_began, self._tokens_in_step = 0.0, 0
 
@@ -42,10 +43,19 @@ class Clock:
         median = np.quantile(self._steps, 0.5, weights=self._steps, method="inverted_cdf") if self._steps else 0
         # The cap keeps a run from buying time with a few enormous steps.
         steps = min(3 * float(median), max(0.05 * self.budget, 2))
-        if self.training_seconds > (limit := 1.01 * self.budget + steps):
+        self._limit = limit = 1.01 * self.budget + steps
+        if self.training_seconds > limit:
             raise Foul(
                 f"It trained for {self.training_seconds:.2f} s, and the budget of {self.budget:g} s allows "
                 f"{limit:.2f} s at most. Stop when prepare.elapsed() reaches TIME_BUDGET."
+            )
+
+    def check_late_work(self, seconds: float) -> None:
+        """Scoring may begin with one-off work, such as loading kernels, but not with more training."""
+        if self.training_seconds + seconds > self._limit + 0.02 * self.budget + 2:
+            raise Foul(
+                f"The model's first call from evaluate_bpb computed for {seconds:.1f} s longer than the others, "
+                "compilation aside, and that passes the budget. Finish all training and fitting before you call it."
             )
 
     @property

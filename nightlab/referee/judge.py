@@ -7,35 +7,47 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from nightlab.device import take_turn
+from nightlab.lab import Lab
 from nightlab.process import Child
 from nightlab.referee.arena import Arena
+from nightlab.referee.compile_cache import CompileCache
+from nightlab.referee.kernels import fetch_kernels
 from nightlab.referee.match import Match
+from nightlab.referee.monitor import Monitor
 from nightlab.referee.outcome import Foul, Outcome, Status
+from nightlab.referee.sandbox.launch import confining
+from nightlab.referee.sandbox.policy import run_environment, run_policy
 from nightlab.referee.wire import CHANNEL_VARIABLE, Channel
 from nightlab.template import TEMPLATE
 from nightlab.text import last_lines, one_line
 
 
-def judge(script: bytes, arena: Arena, seed: int | None = None) -> Outcome:
+def judge(script: bytes, arena: Arena, seed: int | None = None, on_start: Callable[[Match], object] = id) -> Outcome:
+    """`on_start` is handed the match, to follow it from another thread."""
     rules = arena.rules(seed)
-    turn = take_turn(arena.device)
-    ours, theirs = socket.socketpair()
-    try:
-        with ours, theirs, tempfile.TemporaryDirectory(prefix="nightlab-run-") as name:
-            folder = Path(name)
-            (folder / "train.py").write_bytes(script)
-            shutil.copy(TEMPLATE / "prepare.py", folder)
-            match = Match(Channel(ours), arena, rules)
-            env = {**os.environ, **arena.environment, CHANNEL_VARIABLE: str(theirs.fileno())}
-            command = [sys.executable, "-u", "train.py"]
-            with Child(command, folder, env, pass_fds=[theirs.fileno()]) as run:
-                theirs.close()
-                status, reason = _supervise(match, run)
-    finally:
-        turn.release()
+    with ExitStack() as stack:
+        stack.callback(take_turn(arena.device).release)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nightlab-run-")))
+        cache = stack.enter_context(CompileCache(arena.compiled))
+        (folder / "train.py").write_bytes(script)
+        shutil.copy(TEMPLATE / "prepare.py", folder)
+        launcher, env = _surroundings(script, arena, folder, cache)
+        ours, theirs = map(stack.enter_context, socket.socketpair())
+        match = Match(Channel(ours), arena, rules, cache.seal)
+        on_start(match)
+        env[CHANNEL_VARIABLE] = str(theirs.fileno())
+        command = [*launcher, sys.executable, "-u", "train.py"]
+        run = stack.enter_context(Child(command, folder, env, pass_fds=[theirs.fileno()]))
+        theirs.close()
+        monitor = stack.enter_context(Monitor(run, match.clock, [folder, cache.folder], arena.settings))
+        status, reason = _supervise(match, run)
+    if monitor.excess:
+        status, reason = "crash", monitor.excess
     score = match.score if status == "ok" else None
     return Outcome(
         status,
@@ -49,9 +61,26 @@ def judge(script: bytes, arena: Arena, seed: int | None = None) -> Outcome:
         val_bytes=score.bytes if score else 0,
         peak_memory_mb=match.gpu_memory_mb if arena.device.kind == "cuda" else run.peak_memory_mb,
         seed=rules.seed,
+        lost_seconds=max(monitor.lost_seconds, monitor.paused_seconds if status == "timeout" else 0),
+        protections=arena.protections,
         curve=match.curve,
         log=run.log.text(),
     )
+
+
+def _surroundings(script: bytes, arena: Arena, folder: Path, cache: CompileCache) -> tuple[list[str], dict[str, str]]:
+    """The words that go before the run's command, and its environment."""
+    ours = arena.environment | cache.environment
+    if arena.settings.sandbox == "off":
+        return [], {**os.environ, **ours}
+    kernels, uses_cuda = arena.settings.cache / "kernels", arena.device.kind == "cuda"
+    if uses_cuda:
+        fetch_kernels(script, kernels)
+    lab = Lab.around(Path.cwd())  # it may lie in a system folder, such as /usr/src/app
+    hidden = [*arena.private, *([lab.root] if lab.script.exists() else [])]
+    policy = run_policy([arena.corpus.public, kernels], [folder, cache.folder], hidden, uses_cuda)
+    offline = {"KERNELS_CACHE": str(kernels), "HF_HUB_OFFLINE": "1"}
+    return confining(policy), run_environment(os.environ, folder) | ours | offline
 
 
 def _supervise(match: Match, run: Child) -> tuple[Status, str]:

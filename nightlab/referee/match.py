@@ -1,12 +1,13 @@
 """The referee's side of the conversation with one run: warm-up, training, scoring."""
 
+import statistics
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nightlab.corpus.batches import batches
 from nightlab.corpus.store import Tokens, map_tokens
 from nightlab.referee.arena import Arena, Rules
 from nightlab.referee.clock import Clock
@@ -20,14 +21,15 @@ ONLY_TRAIN = 'Only the "train" split can be loaded. Held-out text is reached thr
 
 
 class Match:
-    def __init__(self, channel: Channel, arena: Arena, rules: Rules) -> None:
+    def __init__(self, channel: Channel, arena: Arena, rules: Rules, seal: Callable[[], None]) -> None:
+        """`seal` is called before the run sees any text beyond its warm-up allowance."""
         self.clock = Clock(rules.budget, arena.device.profile.step_tokens)
         self.score: Score | None = None
         self.tokens = 0
         self.gpu_memory_mb = 0.0
         self.scoring_seconds = 0.0
         self.curve: list[tuple[float, float]] = []
-        self._channel, self._arena, self._rules = channel, arena, rules
+        self._channel, self._arena, self._rules, self._seal = channel, arena, rules, seal
 
     def play(self) -> None:
         """Answers the run until it hangs up."""
@@ -81,12 +83,14 @@ class Match:
             return
         self.tokens += rows * length
         tokens = map_tokens(self._arena.corpus.train_file)
-        self._channel.send("batch", next(batches(tokens, rows, length, self._rules.seed + self.tokens))[0])
+        self._channel.send("batch", warm_up_batch(tokens, self.tokens - rows * length, rows, length))
 
     def _start(self) -> None:
+        self._seal()
         self._channel.deadline = self.clock.start()
         with self._arena.corpus.train_file.open("rb") as file:
             self._channel.send_file(file.fileno())
+        self._channel.send("started", at=self.clock.started)
 
     def _plot(self, loss: float) -> None:
         seconds = self.clock.training_seconds
@@ -98,19 +102,33 @@ class Match:
         began = time.monotonic()
         self._channel.deadline = began + self._arena.settings.scoring_limit
         self.gpu_memory_mb = request.number("gpu_memory_mb")
-        exam = self._arena.exam()
-        self.score = score(RemotePlayer(self._channel), exam, int(request.number("batch_size")))
+        if not self.clock.started:
+            self._seal()
+        player = RemotePlayer(self._channel)
+        self.score = score(player, self._arena.exam(), int(request.number("batch_size")))
+        first, *others = player.seconds
+        self.clock.check_late_work(first - player.idle_seconds - 3 * statistics.median(others))
         self.scoring_seconds = time.monotonic() - began
         self._channel.send("scored", bpb=self.score.bpb)
 
 
+def warm_up_batch(tokens: Tokens, drawn: int, rows: int, length: int) -> Tokens:
+    """The same text for every seed and batch shape, or runs could gather the corpus in the compile cache."""
+    return tokens.take(drawn + length * np.arange(rows)[:, None] + np.arange(length + 1), mode="wrap")
+
+
 class RemotePlayer:
     def __init__(self, channel: Channel) -> None:
+        self.seconds: list[float] = []  # that each batch took
+        self.idle_seconds = 0.0  # of the first, by the run's own account
         self._channel = channel
 
     def nats(self, batch: Tokens) -> NDArray[np.float32]:
+        asked = time.monotonic()
         self._channel.send("nats", batch)
-        return self._reply()
+        nats = self._reply()
+        self.seconds.append(time.monotonic() - asked)
+        return nats
 
     def logits(self, rows: Indices, columns: Indices) -> NDArray[np.float32]:
         self._channel.send("logits", np.stack([rows, columns]))
@@ -122,4 +140,5 @@ class RemotePlayer:
             raise Foul(str(reply.fields.get("reason")))
         if reply.kind != "answer":
             raise Foul("It called `prepare` while it was being scored. The model may only compute logits.")
+        self.idle_seconds = reply.number("idle")
         return reply.array

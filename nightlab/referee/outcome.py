@@ -23,5 +23,7 @@ class Outcome:
     val_bytes: int = 0
     peak_memory_mb: float = 0.0  # the GPU's on CUDA, else the process's
     seed: int = 0
+    lost_seconds: float = 0.0  # of training, to a suspend or to other programs
+    protections: tuple[str, ...] = ()  # those of the sandbox that held
     curve: list[tuple[float, float]] = field(default_factory=list)  # (seconds, loss), as the run logged it
     log: str = ""

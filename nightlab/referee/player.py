@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from nightlab.corpus.store import Tokens
+from nightlab.referee.effort import Effort
 from nightlab.referee.exam import Indices
 from nightlab.referee.outcome import Foul
 
@@ -30,9 +31,25 @@ class ModelPlayer:
     def __init__(self, model: Model, vocabulary: int, device: torch.device) -> None:
         self._model, self._vocabulary, self._device = model, vocabulary, device
         self._logits = torch.empty(0)
+        self._efforts: list[Effort] = []  # of the first two batches
+
+    def nats(self, batch: Tokens) -> NDArray[np.float32]:
+        if len(self._efforts) == 2:
+            return self._nats(batch)
+        with Effort() as effort:
+            nats = self._nats(batch)
+        self._efforts.append(effort)
+        if effort.backward_passes < self._efforts[0].backward_passes:
+            raise Foul("The model trained itself in its first call from evaluate_bpb. Train before you call that.")
+        return nats
+
+    @property
+    def idle_seconds(self) -> float:
+        """How much of the first batch's time went on compiling or waiting."""
+        return self._efforts[0].idle_seconds
 
     @torch.no_grad()
-    def nats(self, batch: Tokens) -> NDArray[np.float32]:
+    def _nats(self, batch: Tokens) -> NDArray[np.float32]:
         inputs, targets = inputs_and_targets(batch, self._device)
         self._logits = torch.empty(0)  # gigabytes on a GPU: freed before the next are made
         logits, shape = self._model(inputs), (*targets.shape, self._vocabulary)

@@ -25,8 +25,7 @@ class Session(ABC):
 
     def start_clock(self) -> None:
         if self._started is None:
-            self._started = time.monotonic()
-            self._tokens = self._training_tokens()
+            self._tokens, self._started = self._start()
 
     def elapsed(self) -> float:
         return 0.0 if self._started is None else time.monotonic() - self._started
@@ -51,7 +50,8 @@ class Session(ABC):
     def score(self, player: Player, batch_size: int, gpu_memory_mb: float) -> float: ...
 
     @abstractmethod
-    def _training_tokens(self) -> Tokens: ...
+    def _start(self) -> tuple[Tokens, float]:
+        """The training tokens, and when the clock started."""
 
     @abstractmethod
     def _warm_up_batch(self, rows: int, length: int) -> Tokens | None: ...
@@ -76,13 +76,13 @@ class RefereedSession(Session):
             except Foul as foul:
                 self._channel.send("foul", reason=str(foul))
                 raise
-            self._channel.send("answer", answer)
+            self._channel.send("answer", answer, idle=getattr(player, "idle_seconds", 0))
         return float(question.fields["bpb"])
 
-    def _training_tokens(self) -> Tokens:
+    def _start(self) -> tuple[Tokens, float]:
         self.tell("start")
         with os.fdopen(self._channel.receive_file(), "rb") as file:
-            return map_tokens(file)
+            return map_tokens(file), self._channel.receive().number("at")
 
     def _warm_up_batch(self, rows: int, length: int) -> Tokens | None:
         self.tell("warm_up", rows=rows, length=length)
@@ -99,7 +99,8 @@ class ManualSession(Session):
         self._arena = open_arena(load_settings(lab))
         self._turn = take_turn(self._arena.device)  # held until the process ends
         self.rules = self._arena.rules()
-        os.environ.update(self._arena.environment)
+        # Its own cache, since nothing here keeps a script from leaving weights in it.
+        os.environ.update(self._arena.environment, TORCHINDUCTOR_CACHE_DIR=str(self._arena.settings.cache / "manual"))
 
     def tell(self, kind: str, **fields: float) -> None:
         """There is no referee to tell."""
@@ -110,8 +111,8 @@ class ManualSession(Session):
         except Foul as foul:
             raise SystemExit(f"The model can't be scored: {foul}") from None
 
-    def _training_tokens(self) -> Tokens:
-        return map_tokens(self._arena.corpus.train_file)
+    def _start(self) -> tuple[Tokens, float]:
+        return map_tokens(self._arena.corpus.train_file), time.monotonic()
 
     def _warm_up_batch(self, rows: int, length: int) -> Tokens | None:
         return None

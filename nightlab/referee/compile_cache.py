@@ -1,0 +1,74 @@
+"""The one thing that runs share. It is kept as it stood when the clock started, so no learning carries over."""
+
+import json
+import os
+import shutil
+import stat
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock
+
+from nightlab.files import entries_under, sha256_of, write_atomically
+
+MAX_BYTES, MAX_FILES = 4 * 2**30, 20_000  # past either, it is emptied
+
+
+class CompileCache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        # Beside the folder, out of the run's reach. The seal outlasts a supervisor that is killed.
+        self._seal, self._lock = Path(f"{folder}.seal"), FileLock(f"{folder}.lock")
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """TMPDIR is here because torch keeps its precompiled headers in it."""
+        names = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton", "CUDA_CACHE_PATH": "cuda"}
+        return {variable: str(self.folder / name) for variable, name in (names | {"TMPDIR": "tmp"}).items()}
+
+    def __enter__(self) -> Self:
+        self._lock.acquire()
+        if self._seal.exists():
+            self._roll_back()
+        (self.folder / "tmp").mkdir(parents=True, exist_ok=True)
+        os.utime(self.folder)
+        self._opened = self.folder.stat().st_ctime_ns
+        return self
+
+    def seal(self) -> None:
+        """A mapped file can change and keep its times, so the run's own files are known by their content too."""
+        sealed = {}
+        for path, status in entries_under(str(self.folder)):
+            is_new_file = stat.S_ISREG(status.st_mode) and status.st_ctime_ns >= self._opened
+            try:
+                sealed[path] = (_version(status), sha256_of(Path(path)) if is_new_file else "")
+            except OSError:  # a compile worker's passing file
+                continue
+        write_atomically(self._seal, json.dumps(sealed).encode())
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._roll_back()
+        finally:
+            self._lock.release()
+
+    def _roll_back(self) -> None:
+        """Without a seal the run got no further than its warm-up, and all that it wrote stays."""
+        sealed = json.loads(self._seal.read_bytes()) if self._seal.exists() else None
+        sizes = []
+        for path, status in entries_under(str(self.folder)):
+            version, digest = (_version(status), "") if sealed is None else sealed.get(path, (None, ""))
+            if version == _version(status) and (not digest or digest == sha256_of(Path(path))):
+                sizes.append(status.st_size)
+            elif stat.S_ISDIR(status.st_mode):
+                shutil.rmtree(path)
+            else:
+                Path(path).unlink()
+        if sum(sizes) > MAX_BYTES or len(sizes) > MAX_FILES:
+            shutil.rmtree(self.folder)
+        self._seal.unlink(missing_ok=True)
+
+
+def _version(status: os.stat_result) -> int:
+    """No program can set a file's ctime."""
+    return 0 if stat.S_ISDIR(status.st_mode) else status.st_ctime_ns
