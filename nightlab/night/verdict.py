@@ -1,15 +1,16 @@
-"""Keep or revert: a pure function of two measurements."""
+"""Keep or revert: a pure function of the night's runs and one more score."""
 
+import ast
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import hypot
 from typing import Literal
 
-TIE = 0.0005  # bits per byte
+from nightlab.night.belief import Observation, believe, chance_of_gain
 
-
-@dataclass(frozen=True)
-class Measure:
-    val_bpb: float
-    lines: int
+CONFIDENCE = 0.6  # the chance of a real gain at which an edit is kept
+CREEP = 2.0  # noises above the night's lowest level, past which nothing is a tie
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,43 @@ class Verdict:
 
 
 def count_lines(script: bytes) -> int:
-    """Lines of code: deleting comments is no simplification."""
-    return sum(line.strip()[:1] not in (b"", b"#") for line in script.splitlines())
+    """Lines of code as Python itself would lay them out, so comments, docstrings and formatting count for nothing."""
+    try:
+        tree = ast.parse(script)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value = ast.Name("\0")  # no source can hold this name
+        return sum(line.strip() not in ("", "\0") for line in ast.unparse(tree).split("\n"))
+    except (SyntaxError, ValueError, RecursionError):  # such a script crashes, and is never weighed
+        return len(script.splitlines())
 
 
-def decide(incumbent: Measure, challenger: Measure) -> Verdict:
-    change = round(challenger.val_bpb - incumbent.val_bpb, 6)  # as results.tsv shows scores
-    scores = f"{challenger.val_bpb:.6f} against the incumbent's {incumbent.val_bpb:.6f} ({change:+.6f})"
+def decide(history: Sequence[Observation], val_bpb: float, added_lines: int, line_price: float) -> Verdict:
+    """Judges an edit that scored `val_bpb`. The history does not hold that run yet."""
+    belief = believe(history)
+    change = round(val_bpb - belief.level, 6) + 0.0  # as results.tsv shows scores, and never -0
+    cost = max(added_lines, 0) * line_price
+    scores = f"{val_bpb:.6f} against the incumbent's {belief.level:.6f} ({change:+.6f}, noise {belief.noise:.6f})"
+    price = f" above the {cost:.6f} charged for {_lines(added_lines)} more" if cost else ""
+    chance = chance_of_gain(belief, val_bpb, cost) if change < 0 else 0.0
+    odds = f"the chance of a real gain{price} is {chance:.0%}"
+    if chance >= CONFIDENCE:
+        return Verdict("keep", f"Lower: {scores}, and {odds}.")
+    if added_lines < 0 and change <= hypot(belief.noise, belief.level_sd):
+        ceiling = _lowest_level(history) + CREEP * belief.noise
+        if val_bpb <= ceiling:
+            return Verdict("keep", f"A tie with {_lines(-added_lines)} fewer: {scores}.")
+        return Verdict("discard", f"A tie, but above the {ceiling:.6f} to which ties may raise the score: {scores}.")
     if change < 0:
-        return Verdict("keep", f"Lower: {scores}.")
-    if change <= TIE and challenger.lines < incumbent.lines:
-        return Verdict("keep", f"A tie with {incumbent.lines - challenger.lines} fewer lines: {scores}.")
+        return Verdict("discard", f"Not enough: {scores}, but {odds}, and a keep needs {CONFIDENCE:.0%}.")
     return Verdict("discard", f"No lower: {scores}.")
+
+
+def _lowest_level(history: Sequence[Observation]) -> float:
+    """The lowest median of three successive scores of incumbents, which one lucky run can't set."""
+    scores = [run.val_bpb for run in history if run.kind != "discard"]
+    return min(statistics.median(scores[start : start + 3]) for start in range(max(1, len(scores) - 2)))
+
+
+def _lines(count: int) -> str:
+    return "1 line" if count == 1 else f"{count} lines"

@@ -1,0 +1,80 @@
+"""Simulated nights, in which each edit's true effect is known."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightlab.errors import LabError
+from nightlab.night.belief import Observation, believe, wants_repeat
+from nightlab.night.verdict import decide
+from nightlab.record.rows import read_rows
+
+
+@dataclass(frozen=True)
+class World:
+    effects: Sequence[float]
+    noise: float
+    runs: int = 100
+    edits: float = math.inf  # ends the night early
+    slow_share: float = 0.0  # of runs, 5 to 30 noises worse
+    lucky_share: float = 0.0  # of runs, 3 to 6 noises better
+    drift: float = 0.0  # the sd of each run's step in a random walk, in bpb
+
+
+@dataclass(frozen=True)
+class Night:
+    gain: float
+    keeps: int
+    false_keeps: int  # of edits that were no better
+    bias: float  # the reported best minus the truth
+    repeats: int
+
+
+def read_effects(path: Path) -> list[float]:
+    """Each row's score minus the incumbent's at the time."""
+    effects, incumbent = [], None
+    for row in read_rows(path):
+        if not row.val_bpb or row.status == "crash":
+            continue
+        if incumbent is not None:
+            effects.append(row.val_bpb - incumbent)
+        if incumbent is None or row.status == "keep":
+            incumbent = row.val_bpb
+    if not effects:
+        raise LabError(f"{path} has fewer than two scores.")
+    return effects
+
+
+def simulate(world: World, seed: int, *, greedy: bool) -> Night:
+    """For one seed, both rules meet the same edits with the same luck, and the same drift."""
+    edit_dice, repeat_dice, drift_dice = (random.Random(3 * seed + stream) for stream in range(3))
+    history: list[Observation] = []
+    kept: list[float] = []
+    truth, best, edits = 1.0, math.inf, 0
+    while len(history) < world.runs and edits < world.edits:
+        truth += drift_dice.gauss(0, world.drift)
+        if not history or (not greedy and wants_repeat(history)):
+            best = truth + _luck(world, repeat_dice)
+            history.append(Observation(best, "repeat"))
+            continue
+        edits += 1
+        effect = edit_dice.choice(world.effects)
+        score = truth + effect + _luck(world, edit_dice)
+        is_kept = score < best if greedy else decide(history, score, 0, 0.0).status == "keep"
+        history.append(Observation(score, "keep" if is_kept else "discard"))
+        if is_kept:
+            kept.append(effect)
+            truth, best = truth + effect, score
+    reported = best if greedy else believe(history).level
+    return Night(-sum(kept), len(kept), sum(effect >= 0 for effect in kept), reported - truth, len(history) - edits)
+
+
+def _luck(world: World, dice: random.Random) -> float:
+    roll = dice.random()
+    if roll < world.slow_share:
+        return world.noise * dice.uniform(5, 30)
+    if roll > 1 - world.lucky_share:
+        return world.noise * -dice.uniform(3, 6)
+    return dice.gauss(0, world.noise)

@@ -1,0 +1,203 @@
+"""What the night's runs say of the incumbent's true score. docs/verdict.md has the model.
+
+A run scores level + effect + noise. The size of the noise, the size of edits' effects and the machine's drift are
+unknown, so one Kalman filter runs for each guess at the three, weighted by how well it has predicted the night.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nightlab.errors import LabError
+
+Array = NDArray[np.float64]
+
+WINDOW = 128  # runs remembered: effects shrink as a night goes on, and the cost of a call stays flat
+OPENING_RUNS = 2
+REPEAT_EVERY = 30
+MAX_REPEATS_IN_A_ROW = 3
+DOUBT = 0.85  # a level_sd of more than this many noises is worth a run
+SURPRISE = 3.0  # and so is a repeat this many noises from the level
+EXACT = 1e-5  # bpb; with less noise than this, a second run of a script says nothing new
+WILD = 1.0  # bpb; the spread of runs that blow up
+
+
+def _guesses() -> tuple[Array, Array, Array]:
+    """Noise and the size of effects, evenly over orders of magnitude, each on a steady and on a drifting machine."""
+    noises = [1e-6, 1e-5, *np.geomspace(5e-5, 0.05, 17)]
+    noise, size, drift = (axis.ravel() for axis in np.meshgrid(noises, np.geomspace(1e-4, 0.1, 9), [0.03, 0.4]))
+    return noise, size, drift * noise
+
+
+NOISE, SIZE, DRIFT = _guesses()
+_NOISE_VAR, _LOG_NOISE, _DRIFT_VAR = NOISE**2, np.log(NOISE), DRIFT**2
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A run that finished. A repeat is the incumbent on a fresh seed, the night's first baseline included."""
+
+    val_bpb: float
+    kind: Literal["repeat", "keep", "discard"]
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.val_bpb):
+            raise LabError(f"A score must be a finite number, not {self.val_bpb}.")
+
+
+@dataclass(frozen=True)
+class _Causes:
+    """The ways in which a run can come by its score: a row for each, and a column for each guess."""
+
+    share: Array
+    effect: Array
+    effect_var: Array
+    noise_var: Array
+
+
+def _causes(*rows: tuple[float, Array | float, Array | float, Array | float]) -> _Causes:
+    table = [[np.broadcast_to(cell, NOISE.shape) for cell in column] for column in zip(*rows, strict=True)]
+    share, effect, effect_sd, noise = np.array(table)
+    return _Causes(share, effect, effect_sd**2, noise**2)
+
+
+# Share, mean effect, sd of the effect, sd of the noise.
+_EDIT = _causes(
+    (0.15, 0, 0, NOISE),  # does nothing
+    (0.55, 0.6 * SIZE, 0.8 * SIZE, NOISE),  # a small change, more often for the worse
+    (0.27, 2 * SIZE, 4.5 * SIZE, NOISE),  # a large one
+    (0.02, 0, WILD, NOISE),
+    (0.01, 0, 0, 8 * NOISE),  # a fluke, whatever the edit did
+)
+_REPEAT = _causes(
+    (0.87, 0, 0, NOISE),
+    (0.02, 0, 0, 8 * NOISE),  # a fluke
+    (0.01, 0, 0, WILD),
+    (0.10, 0, 0, NOISE),  # the level has moved to where the last repeat put it: see _advance
+)
+
+
+@dataclass(frozen=True)
+class _Filters:
+    """For each guess: its probability, and the level's mean and variance if it is right."""
+
+    weight: Array
+    level: Array
+    var: Array
+
+    def level_and_sd(self) -> tuple[float, float]:
+        mean = float(self.weight @ self.level)
+        return mean, math.sqrt(self.weight @ (self.var + (self.level - mean) ** 2))
+
+
+@dataclass(frozen=True)
+class Belief:
+    level: float  # the incumbent's true val_bpb: the reported best
+    level_sd: float
+    noise: float  # the sd of one run
+    gain: float  # over the baseline; positive is better
+    gain_sd: float
+    filters: _Filters = field(repr=False, compare=False)
+    baseline: _Filters | None = field(repr=False, compare=False)  # as they stood before the first keep
+    age: int = field(repr=False, compare=False)  # runs since then
+
+
+_latest: tuple[tuple[Observation, ...], Belief] | None = None  # a cache: it changes no answer
+
+
+def believe(history: Sequence[Observation]) -> Belief:
+    """The state of the night after these runs, of which the first is the baseline."""
+    global _latest
+    runs, latest = tuple(history), _latest
+    if latest and runs == latest[0]:
+        return latest[1]
+    if latest and runs[:-1] == latest[0] and len(runs) <= WINDOW:
+        before = latest[1]
+        filters = _advance(before.filters, runs[-2], runs[-1])
+        baseline = before.baseline or (before.filters if runs[-1].kind == "keep" else None)
+        age = before.age + (baseline is not None)
+    else:
+        if not runs or runs[0].kind != "repeat":
+            raise LabError("A night's history must start with a run of the baseline.")
+        first_keep = next((index for index, run in enumerate(runs) if run.kind == "keep"), len(runs))
+        filters, age = _follow(runs), len(runs) - first_keep
+        baseline = _follow(runs[:first_keep]) if age else None
+    level, level_sd = filters.level_and_sd()
+    gain = gain_sd = 0.0
+    if baseline:
+        # Drift since the baseline can't be told from gain, so it widens the interval.
+        start, start_sd = _Filters(filters.weight, baseline.level, baseline.var + age * _DRIFT_VAR).level_and_sd()
+        gain, gain_sd = start - level, math.hypot(start_sd, level_sd)
+    belief = Belief(level, level_sd, math.exp(filters.weight @ _LOG_NOISE), gain, gain_sd, filters, baseline, age)
+    _latest = runs, belief
+    return belief
+
+
+def wants_repeat(history: Sequence[Observation]) -> bool:
+    """Whether to run the incumbent again before the next edit."""
+    if len(history) < OPENING_RUNS:
+        return True
+    if len(history) >= MAX_REPEATS_IN_A_ROW and all(run.kind == "repeat" for run in history[-MAX_REPEATS_IN_A_ROW:]):
+        return False
+    belief, last = believe(history), history[-1]
+    if last.kind == "repeat":
+        return abs(last.val_bpb - belief.level) > SURPRISE * belief.noise
+    if last.kind == "keep" and belief.noise > EXACT and belief.level_sd > DOUBT * belief.noise:
+        return True
+    return all(run.kind != "repeat" for run in history[-REPEAT_EVERY:])
+
+
+def chance_of_gain(belief: Belief, val_bpb: float, least: float) -> float:
+    """The probability that an edit with this score truly lowers the level by more than `least`."""
+    filters = belief.filters
+    miss = val_bpb - filters.level - _EDIT.effect
+    spread = filters.var + _DRIFT_VAR + _EDIT.effect_var + _EDIT.noise_var
+    weight = filters.weight * _likelihood(_EDIT, miss, spread)
+    edits = slice(1, -1)  # in the other rows the edit does nothing
+    trust = (_EDIT.effect_var / spread)[edits]
+    margin = -least - _EDIT.effect[edits] - trust * miss[edits]
+    sds = margin / np.sqrt(_EDIT.effect_var[edits] * (1 - trust))
+    chance = (1 + np.tanh(0.85 * sds)) / 2  # the normal distribution function, to within 0.01
+    return float((weight[edits] * chance).sum() / weight.sum())
+
+
+def _follow(runs: Sequence[Observation]) -> _Filters:
+    """Filters the last WINDOW runs, starting from the incumbent's last score before them."""
+    cut = max(1, len(runs) - WINDOW + 1)
+    previous = next(run for run in reversed(runs[:cut]) if run.kind != "discard")
+    filters = _Filters(np.full_like(NOISE, 1 / NOISE.size), np.full_like(NOISE, previous.val_bpb), _NOISE_VAR)
+    for run in runs[cut:]:
+        filters, previous = _advance(filters, previous, run), run
+    return filters
+
+
+def _advance(filters: _Filters, previous: Observation, run: Observation) -> _Filters:
+    """A Kalman step for each cause of the score, then one mean and variance across the causes."""
+    causes, level, var = _EDIT, filters.level, filters.var + _DRIFT_VAR
+    if run.kind == "repeat":
+        causes, level, var = _REPEAT, level + _REPEAT.effect, var + _REPEAT.effect_var
+        if previous.kind == "repeat":  # one stray repeat is a fluke; two that agree are the level
+            level[-1], var[-1] = previous.val_bpb, _NOISE_VAR
+    miss = run.val_bpb - level - causes.effect
+    spread = var + causes.effect_var + causes.noise_var
+    likelihood = _likelihood(causes, miss, spread)
+    if run.kind == "keep":
+        level, var = level + causes.effect, var + causes.effect_var
+    evidence = likelihood.sum(axis=0)
+    share, trust = likelihood / evidence, var / spread
+    levels = level + trust * miss
+    mean = (share * levels).sum(axis=0)
+    var = (share * (var * (1 - trust) + (levels - mean) ** 2)).sum(axis=0)
+    weight = filters.weight * evidence
+    return _Filters(weight / weight.sum() + 1e-30, mean, var)  # no guess is ruled out for good
+
+
+def _likelihood(causes: _Causes, miss: Array, spread: Array) -> Array:
+    exponent = miss * miss / spread * -0.5
+    # Past 10 WILDs every cause would underflow to zero, so the likeliest is held up.
+    exponent -= np.minimum(exponent.max(axis=0) + 50, 0)
+    return np.asarray(causes.share * np.exp(np.maximum(exponent, -200)) / np.sqrt(spread))
