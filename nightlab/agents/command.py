@@ -1,63 +1,64 @@
 """The `cmd:` agent: any shell command that edits train.py."""
 
-import shutil
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import os
+import re
+import shlex
 
-from nightlab.agents.agent import Brief, Proposal
+from nightlab.agents.agent import Brief, Call, Proposal, Unavailable
 from nightlab.agents.prompt import write_prompt
+from nightlab.agents.reply import starting_script
+from nightlab.agents.workshop import Workshop, open_scratch
 from nightlab.errors import LabError
-from nightlab.process import Child
-from nightlab.text import last_lines
+from nightlab.settings import Settings
 
-MAX_FILE_BYTES = 2**20
-NOT_FOUND = (126, 127)  # the shell's statuses for a program that it can't run
+ASSIGNMENT = re.compile(r"(?!PATH=)[A-Za-z_]\w*=[^$`]*")
+PLAIN_WORD = re.compile(r"(~/)?[\w./+ -]+")
+# Succeeds for a keyword, a builtin, a program on the PATH or an executable file.
+FINDS = 'case $1 in */*) test -f "$1" && test -x "$1";; *) command -v -- "$1";; esac'
 
 
 class CommandAgent:
     name = "cmd"
 
-    def __init__(self, command: str, limit: float, lab: Path, files: Callable[[], Sequence[Path]]) -> None:
-        self._command, self._limit, self._lab, self._files = command, limit, lab, files
-        self._has_run = False
+    def __init__(self, command: str, settings: Settings, workshop: Workshop) -> None:
+        self._command, self._settings, self._workshop = command, settings, workshop
 
-    def check(self, program: str, script: bytes, device: str) -> str:
+    def check(self, program: str, script: bytes, device: str, call: Call) -> str:
         if not self._command.strip():
             raise LabError("The agent `cmd:` needs a command after its colon.")
+        if self._settings.max_cost:
+            raise LabError("A `cmd:` agent reports no cost, so max_cost can't be enforced. Leave it out.")
+        limit = self._settings.agent_limit
+        with open_scratch() as scratch:
+            parsed = scratch.run(["sh", "-n", "-c", self._command], "", limit, call)
+            if parsed.status:
+                raise LabError(f"The agent's command is not valid shell: {parsed.errors}")
+            scratch.fill(self._workshop, script)
+            name = _program_of(self._command)
+            if name and scratch.run(["sh", "-c", FINDS, "sh", name], "", limit, call).status:
+                raise LabError(
+                    f"The agent's command can't be run: {name} is not on the PATH, "
+                    "nor an executable file in the scratch copy of the lab."
+                )
         return "Your command edits a scratch copy of the lab, with the prompt on its standard input."
 
-    def propose(self, brief: Brief) -> Proposal:
-        with tempfile.TemporaryDirectory(prefix="nightlab-agent-") as name, tempfile.TemporaryFile() as prompt:
-            scratch = Path(name)
-            self._copy_lab(scratch)
-            edited = scratch / "train.py"
-            edited.write_bytes(brief.script)
-            prompt.write(write_prompt(brief).encode())
-            prompt.seek(0)
-            try:
-                with Child(["sh", "-c", self._command], scratch, stdin=prompt, split_stderr=True) as child:
-                    status = child.wait(self._limit)
-            except TimeoutError:
-                return _failed(brief, f"it was still working after {self._limit:g} s (agent_limit)")
-            said = last_lines(child.log.text(), 1)
-            if status:
-                complaint = last_lines(child.errors.text(), 1) or said
-                if status in NOT_FOUND and not self._has_run:
-                    raise LabError(f"The agent's command can't be run: {complaint}")
-                return _failed(brief, f"it exited with status {status}. {complaint}")
-            self._has_run = True
-            if not edited.is_file() or edited.stat().st_size > MAX_FILE_BYTES:
-                return _failed(brief, f"it left no train.py of {MAX_FILE_BYTES // 2**20} MB or less")
-            return Proposal(edited.read_bytes(), said or "(no description)")
-
-    def _copy_lab(self, scratch: Path) -> None:
-        for file in self._files():
-            if file.is_file() and file.stat().st_size <= MAX_FILE_BYTES:
-                copy = scratch / file.relative_to(self._lab)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(file, copy)
+    def propose(self, brief: Brief, call: Call) -> Proposal:
+        with open_scratch() as scratch:
+            scratch.fill(self._workshop, starting_script(brief))
+            command = [*self._workshop.launcher(), "sh", "-c", self._command]
+            ended = scratch.run(command, write_prompt(brief), self._settings.agent_limit, call)
+            if ended.status:
+                raise Unavailable(ended.complaint)
+            return scratch.take_edit(brief, ended.output)
 
 
-def _failed(brief: Brief, why: str) -> Proposal:
-    return Proposal(brief.script, "(the agent failed)", failure=f"The agent failed: {why}")
+def _program_of(command: str) -> str | None:
+    """The command's first program, unless only running it would tell."""
+    words = shlex.shlex(command, posix=True, punctuation_chars=True)
+    words.whitespace_split = True
+    try:
+        name = next((word for word in words if not ASSIGNMENT.fullmatch(word)), "")
+        is_function_or_redirection = name.isdecimal() or (words.get_token() or "").startswith("(")
+    except ValueError:  # quoting that sh reads and shlex doesn't, as in a here-document
+        return None
+    return os.path.expanduser(name) if PLAIN_WORD.fullmatch(name) and not is_function_or_redirection else None  # noqa: PTH111
