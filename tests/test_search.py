@@ -5,7 +5,7 @@ from conftest import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightlab.agents.agent import Brief, Trial
+from nightlab.agents.agent import Brief, Call, Finished, Trial
 from nightlab.agents.knobs import read_knobs, write_knobs
 from nightlab.agents.ranges import BLOCK, read_ranges
 from nightlab.agents.search import SearchAgent
@@ -25,8 +25,10 @@ def f():
 def night_of_search(ranges, score, experiments, seed=0):
     agent, best, trials = SearchAgent(seed), SCRIPT, []
     for _ in range(experiments):
-        brief = Brief(f"```search\n{ranges}\n```", best, 0, "cpu", "", trials, str.encode)
-        if (proposal := agent.propose(brief)) is None:
+        brief = Brief(f"```search\n{ranges}\n```", best, 0, 0.001, "cpu", "", trials, str.encode)
+        try:
+            proposal = agent.propose(brief, Call())
+        except Finished:
             break
         result = score(read_knobs(proposal.script, "cpu"))
         trials.append(Trial(proposal.description, "", "", result, proposal.script.decode()))
@@ -77,7 +79,7 @@ def test_the_shipped_ranges_name_real_knobs_and_hold_their_values(device):
 )
 def test_a_bad_search_block_is_explained(line):
     with pytest.raises(LabError, match=r"program\.md"):
-        SearchAgent(0).check(f"```search\n{line}\n```", SCRIPT, "cpu")
+        SearchAgent(0).check(f"```search\n{line}\n```", SCRIPT, "cpu", Call())
 
 
 @pytest.mark.parametrize(
@@ -90,9 +92,9 @@ def test_a_change_is_kept_if_it_is_lower_or_ties_with_less_code(val_bpb, lines, 
 
 def test_a_slip_in_the_brief_does_not_end_a_running_search():
     agent = SearchAgent(0)
-    agent.check("```search\nbatch: {choices: [8]}\n```", SCRIPT, "cpu")
-    brief = Brief("```search\nbatch: {choices: [8\n```", SCRIPT, 0, "cpu", "", [], str.encode)
-    assert agent.propose(brief).description == "batch 16 -> 8"
+    agent.check("```search\nbatch: {choices: [8]}\n```", SCRIPT, "cpu", Call())
+    brief = Brief("```search\nbatch: {choices: [8\n```", SCRIPT, 0, 0.001, "cpu", "", [], str.encode)
+    assert agent.propose(brief, Call()).description == "batch 16 -> 8"
 
 
 def test_comments_and_blank_lines_are_not_code():

@@ -7,7 +7,7 @@ import shutil
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from nightlab.agents.agent import Brief, Proposal
+from nightlab.agents.agent import Brief, Call, Finished, Proposal
 from nightlab.agents.knobs import Value, read_knobs, write_knobs
 from nightlab.agents.ranges import read_ranges
 from nightlab.errors import LabError
@@ -27,7 +27,7 @@ class SearchAgent:
         self._valid_program = ""
         self._knobs_of: dict[str, dict[str, Value]] = {}
 
-    def check(self, program: str, script: bytes, device: str) -> str:
+    def check(self, program: str, script: bytes, device: str, call: Call) -> str:
         ranges = read_ranges(program, device, read_knobs(script, device))
         if not ranges:
             raise LabError("`search` has nothing to tune: no knob of train.py is in program.md's `search` block.")
@@ -39,7 +39,13 @@ class SearchAgent:
             f"within the ranges in program.md. {others or 'No coding agent is installed.'}"
         )
 
-    def propose(self, brief: Brief) -> Proposal | None:
+    def guesses(self, brief: Brief) -> list[str]:
+        try:
+            return [self.propose(brief, Call()).description]
+        except Finished:
+            return []
+
+    def propose(self, brief: Brief, call: Call) -> Proposal:
         current = read_knobs(brief.script, brief.device)
         try:
             ranges = read_ranges(brief.program, brief.device, current)
@@ -68,7 +74,7 @@ class SearchAgent:
             if current | changes not in tried:
                 description = ", ".join(f"{name} {current[name]} -> {new}" for name, new in changes.items())
                 return Proposal(write_knobs(brief.script, brief.device, changes), description)
-        return None
+        raise Finished("`search` has tried every setting within the ranges in program.md.")
 
     def _study(
         self, history: list[tuple[dict[str, Value], float | None]], ranges: dict[str, BaseDistribution]
