@@ -108,9 +108,9 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-    mask = visible(q.shape[1], window, q.device)
+    mask = visible(q.shape[1], window, q.device) if window < q.shape[1] - 1 else None
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None).transpose(1, 2)
 
 
 def load_flash_attention_3() -> Attention:
@@ -125,6 +125,8 @@ def load_torch_flash() -> Attention:
 
     def torch_flash(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
         rows, length = q.shape[:2]
+        if window >= length - 1:  # without a window torch can use cuDNN, which is nearly twice as fast on Hopper
+            return masked_attention(q, k, v, window)
         starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
         q, k, v = (each.flatten(0, 1) for each in (q, k, v))
         packed: Any = varlen_attn(q, k, v, starts, starts, length, length, window_size=(window, 0))
@@ -327,12 +329,12 @@ class GPT(nn.Module):
 
     def hidden(self, rows: Tensor, echoes: Tensor, length: int) -> Tensor:
         """What the head reads. Rows are first cut into pieces of `length`, which attend separately."""
-        embedding, *sections = (each.view(-1, length, self.knobs.width) for each in rows.unbind())
-        values, hints = sections[: self.token_sections - 1], sections[self.token_sections - 1 :]
+        sections = [each.view(-1, length, self.knobs.width) for each in rows.unbind()]
+        embedding, values, hints = sections[0], sections[1 : self.token_sections], sections[self.token_sections :]
         if self.knobs.lookback:
-            *hints, repeated, match_bias, match_gain = hints
+            repeated, match_bias, match_gain = hints[-3:]
             echo, topic = (each.view_as(embedding) for each in echoes.unbind())
-            hints += [repeated + match_bias, echo * match_gain, topic]
+            hints[-3:] = [repeated + match_bias, echo * match_gain, topic]
 
         x = first = norm(embedding)
         for layer, block in enumerate(self.blocks):

@@ -5,19 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nightlab.errors import LabError
 from nightlab.referee.arena import Arena
 from nightlab.referee.judge import judge
 from nightlab.referee.outcome import Outcome
-from nightlab.text import last_lines
 
 ROOT = Path(__file__).parent.parent
 
 
 def measure(name: str, script: bytes, arena: Arena, budget: float, seed: int) -> Outcome:
     run = judge(script, replace(arena, settings=arena.settings.model_copy(update={"budget": budget})), seed)
-    if run.status != "ok":
-        raise LabError(f"{name} failed ({run.status}): {run.reason}\n{last_lines(run.log, 30)}")
+    run.require(name)
     print(
         f"{name:<24} seed {seed}  {budget:5.1f} s  val_bpb {run.val_bpb:.4f}  {speed(run):>9,.0f} tokens/s  "
         f"start-up {run.startup_seconds:4.1f} s  scoring {run.scoring_seconds:4.1f} s  {run.peak_memory_mb:,.0f} MB",

@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import math
 import signal
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -32,6 +30,8 @@ Device = Annotated[str | None, Option(help="auto, cpu, cuda or mps.")]
 Seed = Annotated[int | None, Option(help="One seed for every run, in place of a fresh one each.")]
 Cache = Annotated[Path | None, Option(help="The folder for prepared data and compiled code.")]
 Tag = Annotated[str | None, Option(help="The night's name. Its branch is autoresearch/<tag>.")]
+Sandbox = Annotated[str | None, Option(help="on or off.")]
+OtherNight = Annotated[str | None, Option(help="A night other than the latest.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 JUDGED = ("status", "val_bpb", "reason", "training_seconds", "total_seconds", "tokens", "val_bytes")
 
@@ -58,33 +58,64 @@ def run(
     context: typer.Context,
     tag: Tag = None,
     origin: Annotated[str | None, Option("--from", metavar="REF", help="The commit to start from.")] = None,
-    agent: Annotated[str | None, Option(help="search or cmd:COMMAND.")] = None,
+    agent: Annotated[str | None, Option(help="search, claude, codex, chat or cmd:COMMAND.")] = None,
+    model: Annotated[str | None, Option(help="The agent's model.")] = None,
     experiments: Annotated[int | None, Option(min=0, help="Stop at this many proposals under the tag.")] = None,
-    hours: Annotated[float | None, Option(min=0, help="Begin no experiment that would end later.")] = None,
+    hours: Annotated[float | None, Option(min=0, help="End by then, with an audit.")] = None,
+    max_cost: Annotated[float | None, Option(help="The most dollars that the agent may spend under the tag.")] = None,
     budget: Budget = None,
     data: Data = None,
     device: Device = None,
     seed: Seed = None,
     cache: Cache = None,
+    sandbox: Sandbox = None,
 ) -> None:
     """Run a night: measure the baseline, then propose, train, and keep or revert, until stopped."""
-    from nightlab.night.loop import make_agent, run_night
-    from nightlab.night.night import open_night
-    from nightlab.night.repository import restore_command
-    from nightlab.record.board import Board
+    from nightlab.night import commands
 
-    deadline = math.inf if hours is None else time.monotonic() + 3600 * hours
-    lab, settings = _lab_and_settings(context)
-    proposer = make_agent(lab, settings)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with open_night(lab, settings, tag, origin) as night:
-        with contextlib.suppress(KeyboardInterrupt):  # how a night without limits ends
-            run_night(night, proposer, experiments, deadline)
-        if not night.runs:
-            raise KeyboardInterrupt
-        print("\n" + Board.of_night(night.runs).as_text())
-        if night.incumbent.script != night.git.store(lab.script.read_bytes()):
-            print(f"\nTo adopt the last kept train.py: {restore_command(night.incumbent.commit)}")
+    commands.run(*_lab_and_settings(context), tag, origin, experiments, hours)
+
+
+@app.command()
+def audit(
+    context: typer.Context,
+    tag: OtherNight = None,
+    seeds: Annotated[int, Option(min=2, max=100, help="Runs of each script.")] = 3,
+    as_json: Json = False,
+    cache: Cache = None,
+    sandbox: Sandbox = None,
+) -> None:
+    """Retrain a night's baseline and best on fresh seeds, and score them on the test split."""
+    from nightlab.night.commands import audit_night
+    from nightlab.record.board import describe_audit
+
+    result = audit_night(*_lab_and_settings(context), tag, seeds)
+    print(json.dumps(vars(result)) if as_json else describe_audit(result))
+
+
+@app.command()
+def watch() -> None:
+    """Follow the night that is running in this lab."""
+    from nightlab.record.watch import watch as watch_lab
+
+    with contextlib.suppress(KeyboardInterrupt):
+        watch_lab(Lab.around(Path.cwd()))
+
+
+@app.command()
+def say(text: Annotated[list[str], Argument(metavar="TEXT")]) -> None:
+    """Hand the agent a hint."""
+    from nightlab.night.control import give_hint
+
+    print(give_hint(Lab.around(Path.cwd()), " ".join(text)))
+
+
+@app.command()
+def stop() -> None:
+    """End the night that is running in this lab. The same `run` command resumes it."""
+    from nightlab.night.control import stop_night
+
+    print(stop_night(Lab.around(Path.cwd())))
 
 
 @app.command("try")
@@ -98,6 +129,7 @@ def try_(
     device: Device = None,
     seed: Seed = None,
     cache: Cache = None,
+    sandbox: Sandbox = None,
 ) -> None:
     """Run one experiment on the working copy of train.py, and keep or revert it."""
     from nightlab.night.detached import follow_try, start_try
@@ -119,12 +151,15 @@ def judge(
     device: Device = None,
     seed: Seed = None,
     cache: Cache = None,
+    sandbox: Sandbox = None,
 ) -> None:
     """Referee any script once, and record nothing. Exits with 0 only if the run is ok."""
     from nightlab.referee.arena import open_arena
     from nightlab.referee.judge import judge as judge_script
 
-    outcome = judge_script(file.read_bytes(), open_arena(_lab_and_settings(context)[1]))
+    arena = open_arena(_lab_and_settings(context)[1])
+    note(arena.describe_sandbox())
+    outcome = judge_script(file.read_bytes(), arena)
     if outcome.status != "ok" and outcome.log.strip():
         note("The end of its log:\n" + last_lines(outcome.log, 40))
     result = {name: getattr(outcome, name) for name in JUDGED}
@@ -141,7 +176,7 @@ def judge(
 @app.command()
 def board(
     file: Annotated[Path | None, Argument(exists=True, dir_okay=False)] = None,
-    tag: Annotated[str | None, Option(help="A night other than the latest.")] = None,
+    tag: OtherNight = None,
     as_json: Json = False,
 ) -> None:
     """Show the leaderboard of this lab, or of any results.tsv."""
@@ -155,6 +190,7 @@ def board(
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # shells start background jobs with it ignored
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with reporting_errors():
         app()
 

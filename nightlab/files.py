@@ -1,7 +1,9 @@
 """Small jobs on files."""
 
+import contextlib
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,3 +41,11 @@ def entries_under(folder: str) -> Iterator[tuple[str, os.stat_result]]:
             yield entry.path, entry.stat(follow_symlinks=False)
         except FileNotFoundError:
             continue
+
+
+def remove_tree(folder: Path) -> None:
+    """Also one that a run has made read-only, and one that is not there."""
+    for _ in entries_under(str(folder)):  # which unlocks each folder
+        pass
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder)

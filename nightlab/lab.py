@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -40,11 +40,19 @@ class Lab:
     def ledger(self) -> Path:
         return self.state / "ledger.sqlite"
 
+    @property
+    def notes(self) -> Path:
+        return self.root / "notes"
+
+    @property
+    def live(self) -> Path:
+        return self.state / "live.json"
+
     def make_state(self) -> None:
         if not self.script.is_file():
             raise LabError(f"{self.root} is not a lab: it has no train.py. Make one with `nightlab init DIR`.")
         self.state.mkdir(exist_ok=True)
-        (self.state / ".gitignore").write_text("*\n")
+        write_atomically(self.state / ".gitignore", b"*\n")
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -55,10 +63,25 @@ class Lab:
         try:
             lock.acquire(timeout=0.5)
         except Timeout:
-            holder = (self.state / "pid").read_text()
-            raise LabError(f"Another nightlab (pid {holder}) is running in this lab.") from None
+            raise LabError(f"Another nightlab (pid {self.holder()}) is running in this lab.") from None
         try:
+            self.live.unlink(missing_ok=True)
             write_atomically(self.state / "pid", str(os.getpid()).encode())
             yield
         finally:
+            (self.state / "pid").unlink(missing_ok=True)
             lock.release()
+
+    def holder(self) -> int | None:
+        """The process that is working in this lab. The lock decides, as a pid can outlast its process."""
+        from filelock import FileLock, Timeout
+
+        if not (self.state / "pid").exists():
+            return None
+        try:
+            with FileLock(self.state / "lock", timeout=0.1):
+                return None
+        except Timeout:
+            with suppress(FileNotFoundError):
+                return int((self.state / "pid").read_text())
+        return None

@@ -1,8 +1,10 @@
 """Text from files, agents and logs, made safe to show."""
 
+import os
 import re
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from nightlab.errors import LabError
 
@@ -36,4 +38,14 @@ def last_lines(text: str, count: int) -> str:
 
 def note(message: str) -> None:
     """Progress goes to stderr, so that stdout holds only a command's result."""
-    print(printable(message), file=sys.stderr, flush=True)
+    say(message, sys.stderr)
+
+
+def say(message: str, stream: TextIO | None = None) -> None:
+    """A terminal that has gone away, or a full disk under a log, is no reason to stop."""
+    stream = stream or sys.stdout
+    try:
+        print(printable(message), file=stream, flush=True)
+    except OSError:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())

@@ -182,7 +182,7 @@ def test_the_reference_runs_unchanged(monkeypatch):
 
 def test_a_refereed_run_is_compiled_and_new_rates_compile_nothing(arena):
     def compiled_files():
-        return {*(arena.settings.cache / "compiled").rglob("*.so"), *arena.settings.cache.glob("compiled/fxgraph/*/*")}
+        return {*arena.compiled.rglob("*.so"), *arena.compiled.glob("inductor/fxgraph/*/*")}
 
     script = write_knobs(SCRIPT, "cpu", SMALL | {"shrink": 0.0, "max_epochs": 99.0})
     first = judge(script, arena)

@@ -2,36 +2,45 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
-from nightlab.agents.agent import Proposal
 from nightlab.errors import LabError, reporting_errors
 from nightlab.files import write_atomically
 from nightlab.lab import Lab
+from nightlab.night.background import staying_awake, ticking
 from nightlab.night.night import open_night
 from nightlab.night.repository import restore_command
+from nightlab.record.ledger import Edit
+from nightlab.record.live import Live, write_live
 from nightlab.settings import Settings
 from nightlab.text import last_lines, note
 
 
-def attempt(lab: Lab, settings: Settings, tag: str | None, proposal: Proposal) -> None:
-    with open_night(lab, settings, tag, is_try=True) as night:
+def attempt(lab: Lab, settings: Settings, tag: str | None, script: bytes, description: str) -> None:
+    with (
+        open_night(lab, settings, tag, is_try=True) as night,
+        staying_awake(),
+        ticking(lambda: write_live(lab, Live(night.tag, night.measurer.training(), "none: this is a try"))),
+    ):
         had_baseline = bool(night.runs)
         night.begin()
-        if night.git.store(proposal.script) == night.incumbent.script:
+        if night.git.store(script) == night.incumbent.script:
             if had_baseline:
                 raise LabError("train.py is the same as the incumbent. Edit it, then try again.")
             return
         if (best := night.incumbent).proposer not in ("baseline", "try"):
             restore = restore_command(best.commit)
             note(f"It must beat {best.proposer}'s {best.commit[:7]}. To build on that next time: {restore}")
-        run = night.experiment(proposal, "try")
+        while night.needs_repeat:
+            night.repeat()
+        run = night.experiment(Edit("try", script, night.script, description), is_try=True)
         if run.status == "crash":
             note("The end of its log:\n" + last_lines(str(night.ledger.outcome(run)["log"]), 40))
         if run.status == "keep":
             note("train.py stays as it is, and is now the incumbent.")
-        elif lab.script.is_file() and lab.script.read_bytes() == proposal.script:
+        elif lab.script.is_file() and lab.script.read_bytes() == script:
             write_atomically(lab.script, night.script)
             note(f"train.py is back at the incumbent. To get the edit back: {restore_command(run.commit)}")
         else:
@@ -46,11 +55,12 @@ def main(root: str, request: str) -> None:
     lab, script = Lab(Path(root)), sys.stdin.buffer.read()
     if os.fork():  # now an orphan, out of reach of a caller that kills its own process tree
         return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     settings, tag, description = json.loads(request)
     status: object = 1
     try:
         with reporting_errors():
-            attempt(lab, Settings(**settings), tag, Proposal(script, description))
+            attempt(lab, Settings(**settings), tag, script, description)
         status = 0
     except SystemExit as stop:
         status = stop.code

@@ -1,66 +1,59 @@
 """The loop: propose, commit, train, keep or revert, until stopped."""
 
-import ast
+import math
 import time
-from pathlib import Path
+from contextlib import closing
 
-from nightlab.agents.agent import Agent, Proposal
-from nightlab.agents.command import CommandAgent
+from nightlab.agents.choice import make_agent
 from nightlab.errors import LabError
-from nightlab.lab import Lab
+from nightlab.night.audit import FEWEST_SEEDS, SEEDS, audit_seconds
+from nightlab.night.background import staying_awake, ticking
+from nightlab.night.briefing import workshop_of
+from nightlab.night.desk import Desk
 from nightlab.night.night import Night
-from nightlab.night.repository import Repository
-from nightlab.night.verdict import Verdict
-from nightlab.settings import Settings
+from nightlab.record.live import Live, write_live
 from nightlab.text import note
 
-LONGEST_PAUSE = 300  # seconds
+
+def run_night(night: Night, experiments: int | None, seconds: float) -> bool:
+    """Says whether it was the time that ran out. Enough of it is left for an audit."""
+    deadline = time.monotonic() + seconds
+    agent = make_agent(night.arena.settings, workshop_of(night))
+    if agent.name != "search":
+        _require_sandbox(night)
+    desk = Desk(night, agent, experiments, deadline)
+    note(f"agent: {agent.name}. {desk.check()}")
+
+    def tick() -> None:
+        if night.runs:
+            desk.tend()
+        write_live(night.lab, Live(night.tag, night.measurer.training(), f"{agent.name}: {desk.doing}"))
+
+    with closing(desk), staying_awake(), ticking(tick):
+        night.begin()
+        while time.monotonic() < (latest_start := deadline - _time_needed(night, seconds)):
+            if night.needs_repeat and experiments != 0:
+                night.repeat()
+            elif edit := desk.next_edit(latest_start):
+                desk.settle(night.experiment(edit))
+            else:
+                break
+    return time.monotonic() >= latest_start
 
 
-def run_night(night: Night, agent: Agent, experiments: int | None, deadline: float) -> None:
-    """`deadline` is on the monotonic clock. No experiment begins whose budget would pass it."""
-    note(f"agent: {agent.name}. {agent.check(night.program, night.script, night.arena.device.kind)}")
-    night.begin()
-    refusals_in_a_row = 0
-    while experiments is None or sum(run.proposer == agent.name for run in night.runs) < experiments:
-        pause = min(2 ** min(refusals_in_a_row, 20) // 8, LONGEST_PAUSE)  # so a broken agent does not spin
-        if time.monotonic() + pause + night.arena.settings.budget > deadline:
-            return
-        time.sleep(pause)
-        proposal = agent.propose(night.brief())
-        if proposal is None:
-            note(f"{agent.name} has nothing left to try.")
-            return
-        refusal = screen(proposal, night)
-        night.experiment(proposal, agent.name, refusal)
-        refusals_in_a_row = refusals_in_a_row + 1 if refusal else 0
+def _time_needed(night: Night, whole_night: float) -> float:
+    """For one more run, and then the audit: a smaller one in a short night, and none if it would be most of it."""
+    if whole_night == math.inf:
+        return 0
+    slowest = max(run.total_seconds for run in night.runs[-10:])
+    usual, least = (audit_seconds(night.runs, night.script, seeds) for seeds in (SEEDS, FEWEST_SEEDS))
+    audit = usual if usual <= whole_night / 4 else least if least <= 0.7 * whole_night else 0
+    return max(slowest, night.arena.settings.budget) + audit
 
 
-def screen(proposal: Proposal, night: Night) -> Verdict | None:
-    """The verdict on a proposal that is not worth training."""
-    if proposal.failure:
-        return Verdict("crash", proposal.failure)
-    try:
-        ast.parse(proposal.script, "train.py")
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        return Verdict("crash", f"Not trained: it is not valid Python: {error}")
-    if night.git.store(proposal.script) == night.incumbent.script:
-        return Verdict("discard", "Not trained: train.py is unchanged.")
-    return None
-
-
-def make_agent(lab: Lab, settings: Settings) -> Agent:
-    def visible_files() -> list[Path]:
-        """Without the corpus, which holds the held-out text."""
-        hidden = [settings.cache, *([Path(settings.data)] if settings.data else [])]
-        files = Repository(lab.root).files()
-        return [file for file in files if not any(file.resolve().is_relative_to(path) for path in hidden)]
-
-    kind, colon, command = settings.agent.partition(":")
-    if kind.lower() == "cmd" and colon:
-        return CommandAgent(command, settings.agent_limit, lab.root, visible_files)
-    if settings.agent.lower() == "search":
-        from nightlab.agents.search import SearchAgent
-
-        return SearchAgent(settings.seed)
-    raise LabError(f"There is no agent {settings.agent!r}. Choose `search` or `cmd:COMMAND`.")
+def _require_sandbox(night: Night) -> None:
+    if night.arena.settings.sandbox == "on" and not {"reading", "writing"} <= set(night.arena.protections):
+        raise LabError(
+            "This machine can't confine a run's files (Linux needs Landlock, from 5.13), so the code that an agent "
+            "writes could read and change all of yours. To accept that, pass --sandbox off."
+        )

@@ -3,21 +3,25 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 
-from nightlab.agents.agent import Brief, Proposal, Trial
-from nightlab.errors import LabError
 from nightlab.lab import Lab
+from nightlab.night.belief import Observation, believe, wants_repeat
+from nightlab.night.measuring import Measurer, for_the_record
 from nightlab.night.opening import Opening, branch_of, check_tag, choose_opening, incumbent_of
 from nightlab.night.repository import Repository
-from nightlab.night.verdict import Measure, Verdict, count_lines, decide
-from nightlab.record.ledger import Ledger, Run
+from nightlab.night.screen import meaning_of, screen
+from nightlab.night.verdict import Verdict, count_lines, decide
+from nightlab.record.ledger import Edit, Ledger, Run, experiments
 from nightlab.record.results import write_results
 from nightlab.referee.arena import Arena, open_arena
-from nightlab.referee.judge import judge
 from nightlab.referee.outcome import Outcome
 from nightlab.settings import Settings
-from nightlab.text import last_lines, note, one_line, read_text
+from nightlab.text import note, one_line
+
+CRASHES_BEFORE_A_CHECK = 10
+FAILED_REPEATS = 3  # in a row, at other times, before the incumbent counts as broken
 
 
 class Night:
@@ -27,7 +31,8 @@ class Night:
         self.tag = opening.record.tag
         self.runs = ledger.runs(self.tag)
         others = [n for n in ledger.nights() if n.fingerprint == arena.fingerprint and n.tag != self.tag]
-        self._earlier_runs = [run for night in reversed(others) for run in ledger.runs(night.tag)]
+        self.earlier_runs = [run for night in reversed(others) for run in ledger.runs(night.tag)]
+        self.measurer = Measurer(arena, first_run=len(self.runs))
 
     @property
     def incumbent(self) -> Run:
@@ -39,75 +44,109 @@ class Night:
         return self.git.read(self.incumbent.script if self.runs else self.git.script_in(self._start))
 
     @property
-    def program(self) -> str:
-        return read_text(self.lab.program) if self.lab.program.exists() else ""
-
-    def brief(self) -> Brief:
-        history = [*self._earlier_runs, *self.runs]
-        trials = [Trial(run.description, run.status, run.verdict, run.val_bpb, run.script) for run in history]
-        arena = self.arena
-        conditions = f"Device {arena.device}, context {arena.context}, budget {arena.settings.budget:g} s"
-        return Brief(self.program, self.script, self._level, arena.device.kind, conditions, trials, self.git.read)
+    def needs_repeat(self) -> bool:
+        return len(self._failures()) >= CRASHES_BEFORE_A_CHECK or wants_repeat(_observations(self.runs))
 
     def begin(self) -> None:
         """Measures the baseline, or brings the branch and results.tsv back in line with the ledger."""
         if self.runs:
-            self._publish()
+            self.publish()
             return
         note("run 0: baseline")
-        outcome = judge(self.script, self.arena)
-        if outcome.status != "ok":
-            raise LabError(f"The baseline failed ({outcome.status}): {outcome.reason}\n{last_lines(outcome.log, 30)}")
+        outcome = self.measurer.measure(self.script, "baseline").require("The baseline")
         self.git.pin(self.tag, self._start)
-        verdict = Verdict("keep", f"The baseline scores {outcome.val_bpb:.6f}.")
-        self._add("baseline", self._start, "baseline", verdict, outcome)
+        run = self._draft("baseline", self._start, self.git.script_in(self._start), "baseline")
+        verdict = f"The baseline scores {outcome.val_bpb:.6f}."
+        self._add(replace(run, status="keep", verdict=verdict, meaning=meaning_of(self.script)), outcome)
 
-    def experiment(self, proposal: Proposal, proposer: str, refusal: Verdict | None = None) -> Run:
-        """A refused proposal is committed and recorded like any other, but not trained."""
-        description = one_line(proposal.description)
-        note(f"run {len(self.runs)}: {description}")
-        blob = self.git.store(proposal.script)
-        commit = self.git.commit(self.incumbent.commit, blob, description)
+    def repeat(self) -> None:
+        """Runs the incumbent on a fresh seed: to learn the noise, or to see whether anything can still run."""
+        failures, best = self._failures(), self.incumbent
+        note(f"repeat: {best.commit[:7]} on a fresh seed")
+        run = self._draft("nightlab", best.commit, best.script, "the incumbent, again")
+        outcome = self.measurer.measure(self.script, run.description, partial(self._set_aside, run))
+        if len(failures) >= CRASHES_BEFORE_A_CHECK:
+            outcome.require(f"After {len(failures)} crashes in a row, the incumbent too")
+        if sum(each.status == "repeat" for each in failures) + 1 >= FAILED_REPEATS:
+            outcome.require("The incumbent, run again,")
+        verdict = outcome.why_no_score if outcome.val_bpb is None else f"It scores {outcome.val_bpb:.6f}."
+        self._add(replace(run, status="repeat", verdict=verdict), outcome)
+
+    def experiment(self, edit: Edit, *, is_try: bool = False) -> Run:
+        """An edit that is not worth training is committed and recorded like any other."""
+        if not is_try:
+            self.ledger.begin(self.tag, edit)
+        best, description = self.incumbent, one_line(edit.description)
+        note(f"run {len(experiments(self.runs)) - bool(edit.repairs)}: {description} ({edit.proposer})")
+        blob = self.git.store(edit.script)
+        commit = self.git.commit(best.commit, blob, description)
         self.git.pin(self.tag, commit)
-        if refusal:
-            return self._add(proposer, commit, description, refusal, None)
         script = self.git.read(blob)
-        outcome = judge(script, self.arena)
-        if outcome.val_bpb is None:
-            verdict = Verdict("crash", f"No score ({outcome.status}): {outcome.reason}")
-        else:
-            incumbent = Measure(self._level, count_lines(self.script))
-            verdict = decide(incumbent, Measure(outcome.val_bpb, count_lines(script)))
-        return self._add(proposer, commit, description, verdict, outcome)
+        run = self._draft(edit.proposer, commit, blob, description)
+        run = replace(run, parent=best.script, meaning=meaning_of(script), memo=edit.memo, repairs=edit.repairs)
 
-    @property
-    def _level(self) -> float:
-        """The lowest kept score: a chain of ties must not carry the bar upwards."""
-        return min(run.val_bpb for run in self.runs if run.status == "keep" and run.val_bpb is not None)
+        # What crashed on another night may run now, and a person may try anything again.
+        tried = [*(each for each in self.earlier_runs if each.status == "discard"), *self.runs]
+        outcome, verdict = None, None if is_try else screen(script, run.meaning, best, tried)
+        if verdict is None:
+            outcome = self.measurer.measure(script, description, partial(self._set_aside, run))
+            verdict = self._weigh(script, outcome)
+        return self._add(replace(run, status=verdict.status, verdict=verdict.explanation), outcome, not is_try)
 
-    def _add(self, proposer: str, commit: str, description: str, verdict: Verdict, outcome: Outcome | None) -> Run:
-        run = Run(
-            tag=self.tag,
-            proposer=proposer,
-            commit=commit,
-            script=self.git.script_in(commit),
-            description=description,
-            status=verdict.status,
-            verdict=one_line(verdict.explanation, 600),
-            val_bpb=outcome.val_bpb if outcome else None,
-            memory_gb=outcome.peak_memory_mb / 1024 if outcome and outcome.status == "ok" else 0.0,
-            finished=time.time(),
-        )
-        self.runs.append(self.ledger.add(self._record, run, asdict(outcome) if outcome else {}))
-        self._publish()
-        note(f"  {run.status} {commit[:7]}  {run.verdict}")
-        return self.runs[-1]
-
-    def _publish(self) -> None:
+    def publish(self) -> None:
         branch, best = branch_of(self.tag), self.incumbent.commit
         if obstacle := self.git.advance(branch, best):
             note(f"The branch {branch} stays where it is, as {obstacle}. The best commit is {best[:7]}.")
         write_results(self.lab.results, self.runs, self.lab.state / "archive")
+
+    def _weigh(self, script: bytes, outcome: Outcome) -> Verdict:
+        if outcome.val_bpb is None:
+            return Verdict("crash", outcome.why_no_score)
+        added_lines = count_lines(script) - count_lines(self.script)
+        return decide(_observations(self.runs), outcome.val_bpb, added_lines, self.arena.settings.line_price)
+
+    def _failures(self) -> list[Run]:
+        """The runs that were trained since the last score."""
+        last = max(index for index, run in enumerate(self.runs) if run.val_bpb is not None)
+        return [run for run in self.runs[last + 1 :] if run.total_seconds and run.status != "disturbed"]
+
+    def _draft(self, proposer: str, commit: str, script: str, description: str) -> Run:
+        return Run(
+            tag=self.tag,
+            proposer=proposer,
+            commit=commit,
+            script=script,
+            description=description,
+            status="crash",
+            verdict="",
+        )
+
+    def _set_aside(self, run: Run, outcome: Outcome, why: str) -> None:
+        self._add(replace(run, status="disturbed", verdict=why), replace(outcome, val_bpb=None))
+
+    def _add(self, run: Run, outcome: Outcome | None, settles: bool = False) -> Run:
+        if outcome:
+            run = replace(run, training_seconds=outcome.training_seconds, total_seconds=outcome.total_seconds)
+        if outcome and outcome.val_bpb is not None:
+            change = outcome.val_bpb - self.runs[-1].level if self.runs else None
+            run = replace(run, val_bpb=outcome.val_bpb, change=change, memory_gb=outcome.peak_memory_mb / 1024)
+        belief = believe(_observations([*self.runs, run]))
+        estimates = {name: getattr(belief, name) for name in ("level", "level_sd", "noise", "gain", "gain_sd")}
+        run = replace(run, **estimates, verdict=one_line(run.verdict, 600), finished=time.time())
+        told = asdict(for_the_record(outcome)) if outcome else {}
+        self.runs.append(self.ledger.add(self._record, run, told, settles))
+        self.publish()
+        note(f"  {run.status} {run.commit[:7]}  {run.verdict}")
+        return self.runs[-1]
+
+
+def _observations(runs: list[Run]) -> list[Observation]:
+    """To the filter, the baseline is the incumbent's first repeat."""
+    return [
+        Observation(run.val_bpb, run.status if run.parent and run.status in ("keep", "discard") else "repeat")
+        for run in runs
+        if run.val_bpb is not None
+    ]
 
 
 @contextmanager
@@ -119,6 +158,7 @@ def open_night(
         git = Repository(lab.root)
         git.commit_named(origin or "HEAD")  # before the data, which can take minutes to prepare
         arena = open_arena(settings)
+        note(arena.describe_sandbox())
         opening = choose_opening(git, ledger, arena, tag, origin, None if is_try else lab.script.read_bytes())
         note(f"night {opening.record.tag} {opening.why}")
         yield Night(lab, git, ledger, arena, opening)

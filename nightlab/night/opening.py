@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nightlab.errors import LabError
@@ -25,7 +26,7 @@ def branch_of(tag: str) -> str:
     return f"autoresearch/{tag}"
 
 
-def incumbent_of(runs: list[Run]) -> Run:
+def incumbent_of(runs: Sequence[Run]) -> Run:
     return next(run for run in reversed(runs) if run.status == "keep")
 
 
@@ -64,7 +65,7 @@ def choose_opening(
         tag = next(each for each in tags if each not in nights and not _has_branch(git, each))
     elif _has_branch(git, tag):
         raise LabError(f"The branch {branch_of(tag)} exists and is not in this lab's ledger. Choose another --tag.")
-    record = NightRecord(tag, arena.fingerprint, arena.corpus.name, committed)
+    record = NightRecord(tag, arena.fingerprint, arena.defining_settings, arena.corpus.name, committed)
     if chosen:
         return Opening(record, chosen, f"starts from {chosen[:7]} ({origin})")
     if last and continues:
@@ -77,7 +78,7 @@ def _has_branch(git: Repository, tag: str) -> bool:
     return git.find(f"refs/heads/{branch_of(tag)}") is not None
 
 
-def _resumed(night: NightRecord, runs: list[Run], arena: Arena, chosen: str | None) -> Opening:
+def check_comparable(night: NightRecord, arena: Arena) -> None:
     for setting, was in night.fingerprint.items():
         if (now := arena.fingerprint[setting]) != was:
             if setting == "data":
@@ -86,6 +87,10 @@ def _resumed(night: NightRecord, runs: list[Run], arena: Arena, chosen: str | No
                 f"Night {night.tag} ran with {setting} {was}, and now it is {now}. "
                 "Their scores can't be compared: restore the setting, or choose another --tag."
             )
+
+
+def _resumed(night: NightRecord, runs: list[Run], arena: Arena, chosen: str | None) -> Opening:
+    check_comparable(night, arena)
     start = runs[0].commit
     if chosen not in (None, start):
         raise LabError(f"Night {night.tag} started from {start[:7]}. Choose another --tag to use --from.")

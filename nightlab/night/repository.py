@@ -1,8 +1,10 @@
 """Git, through plumbing alone: the user's HEAD, index, files, hooks and signing are never involved."""
 
 import os
+import re
 import shutil
 import tempfile
+from functools import lru_cache
 from pathlib import Path
 
 from nightlab.errors import LabError
@@ -14,7 +16,12 @@ IDENTITY = {
     for role in ("AUTHOR", "COMMITTER")
     for field, value in (("NAME", "nightlab"), ("EMAIL", "nightlab@localhost"))
 }
-CONFIG = ("core.hooksPath=" + os.devnull, "core.fsmonitor=false", "core.splitIndex=false", "commit.gpgSign=false")
+CONFIG = (
+    *("core.hooksPath=" + os.devnull, "core.fsmonitor=false", "core.splitIndex=false", "commit.gpgSign=false"),
+    "core.fsync=loose-object,reference",  # the ledger must not name a commit that a power cut has lost
+    *("core.filesRefLockTimeout=2000", "reftable.lockTimeout=2000"),  # a lock that is held for longer is stale
+)
+LOCK_IN_THE_WAY = re.compile(r"Unable to create '(.+\.lock)': File exists")
 
 
 def restore_command(commit: str) -> str:
@@ -29,6 +36,12 @@ class Repository:
         from git import Git  # which fails to import without the program
 
         self._folder, self._git = folder, Git(folder)
+        self.read = lru_cache(maxsize=16)(self._read)
+
+    @property
+    def folder(self) -> Path:
+        """Where git keeps its objects."""
+        return (self._folder / self._word("rev-parse", "--git-common-dir")).resolve()
 
     def run(self, *arguments: str, stdin: bytes = b"", **env: str) -> bytes:
         from git import GitCommandError
@@ -42,7 +55,7 @@ class Repository:
                     command, source, env=IDENTITY | env, stdout_as_string=False, strip_newline_in_stdout=False
                 )
             except GitCommandError as error:
-                raise LabError(f"git {arguments[0]} failed: {last_lines(error.stderr, 3).strip()}") from None
+                raise LabError(f"git {arguments[0]} failed: {last_lines(error.stderr, 10).strip()}") from None
         return bytes(output)
 
     def _word(self, *arguments: str, stdin: bytes = b"", **env: str) -> str:
@@ -69,7 +82,7 @@ class Repository:
         """The blob of that commit's train.py."""
         return self._word("rev-parse", f"{commit}:./{SCRIPT}")
 
-    def read(self, blob: str) -> bytes:
+    def _read(self, blob: str) -> bytes:
         return self.run("cat-file", "blob", blob)
 
     def store(self, script: bytes) -> str:
@@ -89,7 +102,29 @@ class Repository:
 
     def pin(self, tag: str, commit: str) -> None:
         """Keeps a commit reachable, whatever becomes of the branch."""
-        self.run("update-ref", f"refs/nightlab/{tag}/{commit}", commit)
+        self._update_ref(f"refs/nightlab/{tag}/{commit}", commit)
+
+    def _update_ref(self, *arguments: str) -> None:
+        try:
+            self.run("update-ref", *arguments)
+        except LabError as error:
+            if not (stale := LOCK_IN_THE_WAY.search(str(error))):
+                raise
+            (self._folder / stale[1]).unlink(missing_ok=True)
+            self.run("update-ref", *arguments)
+
+    def merge(self, base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
+        """Both changes to `base`, or None if they clash."""
+        if base == ours:
+            return theirs
+        with tempfile.TemporaryDirectory() as folder:
+            files = {str(Path(folder, name)): each for name, each in zip("abc", (ours, base, theirs), strict=True)}
+            for name, content in files.items():
+                Path(name).write_bytes(content)
+            try:
+                return self.run("merge-file", "--stdout", "--quiet", *files)
+            except LabError:
+                return None
 
     def advance(self, branch: str, commit: str) -> str:
         """Fast-forwards the branch. Returns why not, if that would move a HEAD or drop the user's commits."""
@@ -101,7 +136,7 @@ class Repository:
             return "it is checked out"
         if tip and self._answer("merge-base", "--is-ancestor", tip, commit) is None:
             return "it has commits from outside this night"
-        self.run("update-ref", ref, commit, tip or "")
+        self._update_ref(ref, commit, tip or "")
         return ""
 
     def files(self) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nightlab.files import write_atomically
-from nightlab.record.ledger import Run
+from nightlab.record.ledger import Run, experiments
 from nightlab.text import note
 
 COLUMNS = ("commit", "val_bpb", "memory_gb", "status", "description")
@@ -29,9 +29,11 @@ def _as_text(line: str) -> str:
 
 def write_results(path: Path, runs: Sequence[Run], archive: Path) -> None:
     """A file that holds any other row, from an earlier night or from a person, is archived first."""
-    content = render(runs)
+    content = render(experiments(runs))
     old = path.read_bytes() if path.exists() else b""
-    if set(old.splitlines()) - {b"", *content.splitlines()}:
+    repaired = {run.repairs for run in runs}  # their rows have given way to the repairs'
+    ours = content + render([run for run in runs if run.id in repaired])
+    if set(old.splitlines()) - {b"", *ours.splitlines()}:
         archive.mkdir(exist_ok=True)
         copy = archive / f"results-{hashlib.sha256(old).hexdigest()[:8]}.tsv"
         write_atomically(copy, old)

@@ -10,7 +10,7 @@ from nightlab.corpus.tokenizer import BytePairTokenizer
 from nightlab.device import Device, find_device
 from nightlab.lab import Lab
 from nightlab.referee.exam import Exam
-from nightlab.referee.sandbox.probe import protections
+from nightlab.referee.sandbox.probe import PROTECTIONS, protections
 from nightlab.settings import NAMED_DATA, Settings
 from nightlab.text import note
 
@@ -58,6 +58,18 @@ class Arena:
             "budget": f"{self.settings.budget:g}",
             "device": str(self.device),
         }
+
+    @property
+    def defining_settings(self) -> dict[str, object]:
+        """Those that give this fingerprint again, whatever the defaults are by then."""
+        kept = self.settings.model_dump(include={"budget", "vocabulary", "num_shards", "text_column"})
+        return kept | {"data": self.corpus.name, "context": self.context, "device": self.device.kind}
+
+    def describe_sandbox(self) -> str:
+        if self.settings.sandbox == "off":
+            return "sandbox: off"
+        gaps = [can for name, can in PROTECTIONS.items() if name not in self.protections]
+        return f"sandbox: on this machine, a run can still {', '.join(gaps)}" if gaps else "sandbox: on"
 
     def rules(self, seed: int | None = None) -> Rules:
         """With the given seed, else the one in the settings, else a fresh one."""

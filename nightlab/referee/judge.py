@@ -5,13 +5,13 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from nightlab.device import take_turn
+from nightlab.files import remove_tree
 from nightlab.lab import Lab
 from nightlab.process import Child
 from nightlab.referee.arena import Arena
@@ -32,8 +32,8 @@ def judge(script: bytes, arena: Arena, seed: int | None = None, on_start: Callab
     rules = arena.rules(seed)
     with ExitStack() as stack:
         stack.callback(take_turn(arena.device).release)
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nightlab-run-")))
         cache = stack.enter_context(CompileCache(arena.compiled))
+        folder = stack.enter_context(_fresh_folder(Path(f"{cache.folder}.run")))
         (folder / "train.py").write_bytes(script)
         shutil.copy(TEMPLATE / "prepare.py", folder)
         launcher, env = _surroundings(script, arena, folder, cache)
@@ -66,6 +66,17 @@ def judge(script: bytes, arena: Arena, seed: int | None = None, on_start: Callab
         curve=match.curve,
         log=run.log.text(),
     )
+
+
+@contextmanager
+def _fresh_folder(folder: Path) -> Iterator[Path]:
+    """Always the same one, so that what a killed supervisor leaves is removed by the next."""
+    remove_tree(folder)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
 
 
 def _surroundings(script: bytes, arena: Arena, folder: Path, cache: CompileCache) -> tuple[list[str], dict[str, str]]:

@@ -54,7 +54,7 @@ class Monitor:
         self._run, self._clock, self._folders = run, clock, folders
         self._most_memory = (settings.memory_limit or 0.9 * psutil.virtual_memory().total / GB) * GB
         self._free = self._free_space()
-        self._most_disk = min(settings.disk_limit * GB, 0.9 * min(self._free))
+        self._most_disk = min(settings.disk_limit * GB, 0.9 * self._free)
         self._began = time.time()
         self._done, self._thread = threading.Event(), threading.Thread(target=self._watch, daemon=True)
 
@@ -96,15 +96,15 @@ class Monitor:
         return f"It used more than {self._most_memory / GB:.3g} GB of memory (memory_limit)."
 
     def _disk_excess(self) -> str:
-        if sum(self._free) - sum(self._free_space()) <= self._most_disk:  # quick, but counts others' writing
+        if self._free - self._free_space() <= self._most_disk:  # quick, but counts others' writing
             return ""
         files = (status for folder in self._folders for _, status in entries_under(str(folder)))
         if sum(512 * each.st_blocks for each in files if each.st_ctime >= self._began) <= self._most_disk:
             return ""
         return f"It wrote more than {self._most_disk / GB:.3g} GB to disk (disk_limit, or most of the free space)."
 
-    def _free_space(self) -> list[int]:
-        return [shutil.disk_usage(folder).free for folder in self._folders]
+    def _free_space(self) -> int:
+        return shutil.disk_usage(self._folders[0]).free
 
 
 def _sample(processes: Sequence[psutil.Process]) -> Sample:

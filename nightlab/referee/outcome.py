@@ -1,7 +1,10 @@
 """What the referee says about one run."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
+
+from nightlab.errors import LabError
+from nightlab.text import last_lines
 
 Status = Literal["ok", "crash", "timeout", "invalid"]
 
@@ -27,3 +30,13 @@ class Outcome:
     protections: tuple[str, ...] = ()  # those of the sandbox that held
     curve: list[tuple[float, float]] = field(default_factory=list)  # (seconds, loss), as the run logged it
     log: str = ""
+
+    @property
+    def why_no_score(self) -> str:
+        return f"No score ({self.status}): {self.reason}"
+
+    def require(self, name: str) -> Self:
+        """For a run that has to work."""
+        if self.status != "ok":
+            raise LabError(f"{name} failed ({self.status}): {self.reason}\n{last_lines(self.log, 30)}")
+        return self

@@ -30,7 +30,7 @@ def hiding(hidden: Sequence[Path]) -> list[str]:
     """For an agent, which needs the network and its own files: only these become unreadable."""
     if sys.platform == "darwin":
         return [SEATBELT, "-p", "(version 1)(allow default)" + _rules("deny file-read-data", hidden)]
-    return _landlock(list(carve([Path("/")], hidden)), [], [], reading_only=True)
+    return _landlock(list(carve([Path("/"), Path(sys.prefix).resolve()], hidden)), [], [], reading_only=True)
 
 
 def carve(allowed: Iterable[Path], hidden: Sequence[Path]) -> Iterator[Path]:
@@ -58,7 +58,7 @@ def _landlock(read: Sequence[Path], write: Sequence[Path], listed: Sequence[Path
 def seatbelt_profile(policy: Policy) -> str:
     """Later rules win, so those about reading go from the outermost folder to the innermost."""
     readable = [(path, "allow") for path in (*policy.read, *policy.write)]
-    unreadable = [(Path(path), "deny") for path in (*MACOS_USER_AREAS, *policy.hidden)]
+    unreadable = [(path, "deny") for path in (*map(Path, MACOS_USER_AREAS), *policy.hidden)]
     by_depth = sorted(readable + unreadable, key=lambda rule: len(rule[0].parts))
     return "".join(
         [

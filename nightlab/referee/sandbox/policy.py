@@ -33,10 +33,10 @@ def run_policy(read: Sequence[Path], write: Sequence[Path], hidden: Sequence[Pat
     python = [each for each in python if not (each / "lab.yaml").exists()]  # an editable checkout is a lab too
     tools = [Path(each) for name in TOOL_FOLDERS for each in os.environ.get(name, "").split(os.pathsep) if each]
     devices = _matching("/dev", PLAIN_DEVICES + GPU_DEVICES * uses_cuda)
-    own_threads = [Path("/proc/self/task")] * uses_cuda  # CUDA fails to start if it can't name them
+    threads = [Path("/proc")] * uses_cuda  # CUDA fails to start in any process where it can't name them
     return Policy(
         read=_resolved([*system, *python, *tools, *_compiler_folders(), PACKAGE, *read]),
-        write=[*_resolved([*devices, *write]), *own_threads],
+        write=_resolved([*devices, *threads, *write]),
         hidden=_resolved([Path.home(), *hidden]),
         listed=[PACKAGE.parent],
     )

@@ -4,7 +4,7 @@ They would live in /dev/shm, which all programs share, so a run that could use i
 or read a corpus. torch's compile workers need the semaphores.
 """
 
-import _multiprocessing
+import _multiprocessing  # type: ignore[import-not-found]
 import os
 from typing import Any
 
@@ -36,4 +36,4 @@ class SemLock(Named):  # type: ignore[misc]
         return rebuilt
 
 
-_multiprocessing.SemLock = SemLock  # type: ignore[misc]
+_multiprocessing.SemLock = SemLock

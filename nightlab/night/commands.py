@@ -1,0 +1,94 @@
+"""`nightlab run` and `audit`, from the lab's lock to the last line printed."""
+
+import contextlib
+import math
+import shlex
+import signal
+import time
+from collections.abc import Iterator
+
+from nightlab.errors import LabError
+from nightlab.lab import Lab
+from nightlab.night.audit import FEWEST_SEEDS, SEEDS, audit, audit_seconds
+from nightlab.night.background import staying_awake
+from nightlab.night.loop import run_night
+from nightlab.night.night import Night, open_night
+from nightlab.night.opening import check_comparable
+from nightlab.night.repository import Repository, restore_command
+from nightlab.record.board import Board, describe_audit
+from nightlab.record.ledger import Audit, Ledger
+from nightlab.referee.arena import open_arena
+from nightlab.settings import Settings
+from nightlab.text import note, say
+
+
+def run(
+    lab: Lab, settings: Settings, tag: str | None, origin: str | None, experiments: int | None, hours: float | None
+) -> None:
+    deadline = math.inf if hours is None else time.monotonic() + 3600 * hours
+    _outlast_the_terminal()
+    with open_night(lab, settings, tag, origin) as night:
+        with contextlib.suppress(KeyboardInterrupt):  # how a night without limits ends
+            if run_night(night, experiments, deadline - time.monotonic()) and _has_gained(night):
+                _audit_in_time(night, deadline)
+        night.runs = night.ledger.runs(night.tag)  # an interruption can come between any two steps
+        if not night.runs:
+            raise KeyboardInterrupt
+        night.publish()
+        say("\n" + Board.of_night(night.ledger, night.tag).as_text() + "\n")
+        if _has_gained(night) and night.incumbent.commit not in [a.commit for a in night.ledger.audits(night.tag)]:
+            minutes = math.ceil(audit_seconds(night.runs, night.script, SEEDS) / 60)
+            command = f"nightlab audit --tag {shlex.quote(night.tag)}"
+            say(f"To test the gain on fresh seeds and unseen text, in about {minutes} min: {command}")
+        if night.incumbent.script != night.git.store(lab.script.read_bytes()):
+            say(f"To adopt the last kept train.py: {restore_command(night.incumbent.commit)}")
+
+
+def audit_night(lab: Lab, settings: Settings, tag: str | None, seeds: int) -> Audit:
+    """Under the night's own budget, data and device, whatever the settings are now."""
+    _outlast_the_terminal()
+    with lab.held(), Ledger(lab.ledger) as ledger, staying_awake():
+        night = ledger.night(tag)
+        git, runs = Repository(lab.root), ledger.runs(night.tag)
+        arena = open_arena(settings.model_copy(update=night.settings))
+        check_comparable(night, arena)
+        minutes = math.ceil(audit_seconds(runs, git.read(runs[0].script), seeds) / 60)
+        note(f"Auditing night {night.tag} on {seeds} seeds each, in about {minutes} min.")
+        result = audit(runs, git, arena, seeds)
+        ledger.add_audit(night.tag, result)
+        return result
+
+
+def _has_gained(night: Night) -> bool:
+    return night.incumbent.script != night.runs[0].script
+
+
+def _audit_in_time(night: Night, deadline: float) -> None:
+    if time.monotonic() + audit_seconds(night.runs, night.script, FEWEST_SEEDS) / 2 > deadline:
+        note("The hours were too few for an audit.")
+        return
+    try:
+        with staying_awake(), _interrupted_at(deadline):
+            result = audit(night.runs, night.git, night.arena, SEEDS, deadline)
+    except LabError as error:
+        note(str(error))
+        return
+    night.ledger.add_audit(night.tag, result)
+    note(describe_audit(result))
+
+
+@contextlib.contextmanager
+def _interrupted_at(deadline: float) -> Iterator[None]:
+    def give_up(*_: object) -> None:
+        raise LabError("The audit did not fit in the hours.")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, deadline - time.monotonic())
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _outlast_the_terminal() -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -1,0 +1,36 @@
+"""One call to an agent, in the background."""
+
+import threading
+import time
+from concurrent.futures import Future
+
+from nightlab.agents.agent import Agent, Brief, Call, Proposal
+from nightlab.record.ledger import Run
+
+
+class Request:
+    def __init__(self, agent: Agent, brief: Brief, call: Call, base: bytes, crashed: Run | None, marks: object) -> None:
+        self.base = base  # the incumbent that the edit will change
+        self.crashed, self.marks, self.asked = crashed, marks, time.monotonic()
+        self.answer: Future[Proposal] = Future()
+        self.seconds = 0.0  # that the answer took
+        self._call = call
+        self._thread = threading.Thread(target=self._ask, args=(agent, brief), daemon=True)
+        self._thread.start()
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.asked
+
+    def drop(self) -> None:
+        self._call.dropped.set()
+        self._thread.join(timeout=2)
+
+    def _ask(self, agent: Agent, brief: Brief) -> None:
+        try:
+            proposal = agent.propose(brief, self._call)
+        except Exception as error:
+            self.answer.set_exception(error)
+        else:
+            self.seconds = self.age
+            self.answer.set_result(proposal)
