@@ -7,6 +7,7 @@ unknown, so one Kalman filter runs for each guess at the three, weighted by how 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -17,23 +18,29 @@ from nightlab.errors import LabError
 Array = NDArray[np.float64]
 
 WINDOW = 128  # runs remembered: effects shrink as a night goes on, and the cost of a call stays flat
-OPENING_RUNS = 2
-REPEAT_EVERY = 30
-MAX_REPEATS_IN_A_ROW = 3
-DOUBT = 0.85  # a level_sd of more than this many noises is worth a run
-SURPRISE = 3.0  # and so is a repeat this many noises from the level
-EXACT = 1e-5  # bpb; with less noise than this, a second run of a script says nothing new
+OPENING_RUNS = 3
+DRY_SPELL = 40  # discards in a row that cast doubt on the level
+REPEAT_EVERY = 100  # so that the window always holds a repeat
+SURPRISE = 3.0  # noises from the level, past which a repeat is itself repeated
+MAX_REPEATS_IN_A_ROW = 4
 WILD = 1.0  # bpb; the spread of runs that blow up
 
 
-def _guesses() -> tuple[Array, Array, Array]:
-    """Noise and the size of effects, evenly over orders of magnitude, each on a steady and on a drifting machine."""
+def _guesses() -> Array:
+    """Rows of noise, size of effects, drift per run and prior weight, spread over orders of magnitude."""
     noises = [1e-6, 1e-5, *np.geomspace(5e-5, 0.05, 17)]
-    noise, size, drift = (axis.ravel() for axis in np.meshgrid(noises, np.geomspace(1e-4, 0.1, 9), [0.03, 0.4]))
-    return noise, size, drift * noise
+    # Sizes and drifts are in noises, each with its weight.
+    sizes = {0.02: 2.0} | dict.fromkeys([0.15, 0.4, 0.8, 1.5, 3, 8, 25, 100, 500, 3e3, 2e4, 1e5], 1.0)
+    drifts = {0.02: 1.0, 0.2: 0.3, 0.7: 0.3}
+    guesses = [
+        (noise, size * noise, drift * noise, sizes[size] * drifts[drift])
+        for noise, size, drift in product(noises, sizes, drifts)
+        if size * noise < WILD / 4
+    ]
+    return np.ascontiguousarray(np.transpose(guesses))
 
 
-NOISE, SIZE, DRIFT = _guesses()
+NOISE, SIZE, DRIFT, _PRIOR = _guesses()
 _NOISE_VAR, _LOG_NOISE, _DRIFT_VAR = NOISE**2, np.log(NOISE), DRIFT**2
 
 
@@ -45,8 +52,12 @@ class Observation:
     kind: Literal["repeat", "keep", "discard"]
 
     def __post_init__(self) -> None:
-        if not math.isfinite(self.val_bpb):
-            raise LabError(f"A score must be a finite number, not {self.val_bpb}.")
+        check_score(self.val_bpb)
+
+
+def check_score(val_bpb: float) -> None:
+    if not math.isfinite(val_bpb):
+        raise LabError(f"A score must be a finite number, not {val_bpb}.")
 
 
 @dataclass(frozen=True)
@@ -67,11 +78,12 @@ def _causes(*rows: tuple[float, Array | float, Array | float, Array | float]) ->
 
 # Share, mean effect, sd of the effect, sd of the noise.
 _EDIT = _causes(
-    (0.15, 0, 0, NOISE),  # does nothing
-    (0.55, 0.6 * SIZE, 0.8 * SIZE, NOISE),  # a small change, more often for the worse
-    (0.27, 2 * SIZE, 4.5 * SIZE, NOISE),  # a large one
+    (0.10, 0, 0, NOISE),  # does nothing
+    (0.64, 0.75 * SIZE, 0.72 * SIZE, NOISE),  # a small change, mostly for the worse
+    (0.20, 1.5 * SIZE, 4.5 * SIZE, NOISE),  # a large one
+    (0.03, 0, 4 * NOISE, NOISE),  # one that stands out, even on a night when no other has
     (0.02, 0, WILD, NOISE),
-    (0.01, 0, 0, 8 * NOISE),  # a fluke, whatever the edit did
+    (0.01, 12 * NOISE, 0, 8 * NOISE),  # the machine spoiled the run
 )
 _REPEAT = _causes(
     (0.87, 0, 0, NOISE),
@@ -146,7 +158,7 @@ def wants_repeat(history: Sequence[Observation]) -> bool:
     belief, last = believe(history), history[-1]
     if last.kind == "repeat":
         return abs(last.val_bpb - belief.level) > SURPRISE * belief.noise
-    if last.kind == "keep" and belief.noise > EXACT and belief.level_sd > DOUBT * belief.noise:
+    if all(run.kind == "discard" for run in history[-DRY_SPELL:]):
         return True
     return all(run.kind != "repeat" for run in history[-REPEAT_EVERY:])
 
@@ -154,9 +166,8 @@ def wants_repeat(history: Sequence[Observation]) -> bool:
 def chance_of_gain(belief: Belief, val_bpb: float, least: float) -> float:
     """The probability that an edit with this score truly lowers the level by more than `least`."""
     filters = belief.filters
-    miss = val_bpb - filters.level - _EDIT.effect
-    spread = filters.var + _DRIFT_VAR + _EDIT.effect_var + _EDIT.noise_var
-    weight = filters.weight * _likelihood(_EDIT, miss, spread)
+    miss, spread, likelihood = _explain(_EDIT, val_bpb, filters.level, filters.var + _DRIFT_VAR)
+    weight = filters.weight * likelihood
     edits = slice(1, -1)  # in the other rows the edit does nothing
     trust = (_EDIT.effect_var / spread)[edits]
     margin = -least - _EDIT.effect[edits] - trust * miss[edits]
@@ -169,7 +180,7 @@ def _follow(runs: Sequence[Observation]) -> _Filters:
     """Filters the last WINDOW runs, starting from the incumbent's last score before them."""
     cut = max(1, len(runs) - WINDOW + 1)
     previous = next(run for run in reversed(runs[:cut]) if run.kind != "discard")
-    filters = _Filters(np.full_like(NOISE, 1 / NOISE.size), np.full_like(NOISE, previous.val_bpb), _NOISE_VAR)
+    filters = _Filters(_PRIOR / _PRIOR.sum(), np.full_like(NOISE, previous.val_bpb), _NOISE_VAR)
     for run in runs[cut:]:
         filters, previous = _advance(filters, previous, run), run
     return filters
@@ -179,14 +190,12 @@ def _advance(filters: _Filters, previous: Observation, run: Observation) -> _Fil
     """A Kalman step for each cause of the score, then one mean and variance across the causes."""
     causes, level, var = _EDIT, filters.level, filters.var + _DRIFT_VAR
     if run.kind == "repeat":
-        causes, level, var = _REPEAT, level + _REPEAT.effect, var + _REPEAT.effect_var
+        causes, level, var = _REPEAT, level + _REPEAT.effect, var + _REPEAT.effect_var  # a row for each cause
         if previous.kind == "repeat":  # one stray repeat is a fluke; two that agree are the level
             level[-1], var[-1] = previous.val_bpb, _NOISE_VAR
-    miss = run.val_bpb - level - causes.effect
-    spread = var + causes.effect_var + causes.noise_var
-    likelihood = _likelihood(causes, miss, spread)
-    if run.kind == "keep":
-        level, var = level + causes.effect, var + causes.effect_var
+    miss, spread, likelihood = _explain(causes, run.val_bpb, level, var)
+    if run.kind == "keep":  # the level becomes the forecast for the edit, however far away that is
+        level, var = run.val_bpb - miss, var + causes.effect_var
     evidence = likelihood.sum(axis=0)
     share, trust = likelihood / evidence, var / spread
     levels = level + trust * miss
@@ -196,8 +205,9 @@ def _advance(filters: _Filters, previous: Observation, run: Observation) -> _Fil
     return _Filters(weight / weight.sum() + 1e-30, mean, var)  # no guess is ruled out for good
 
 
-def _likelihood(causes: _Causes, miss: Array, spread: Array) -> Array:
-    exponent = miss * miss / spread * -0.5
-    # Past 10 WILDs every cause would underflow to zero, so the likeliest is held up.
-    exponent -= np.minimum(exponent.max(axis=0) + 50, 0)
-    return np.asarray(causes.share * np.exp(np.maximum(exponent, -200)) / np.sqrt(spread))
+def _explain(causes: _Causes, val_bpb: float, level: Array, var: Array) -> tuple[Array, Array, Array]:
+    """For each cause: how far the score is from its forecast, the forecast's variance, and the likelihood."""
+    miss = np.clip(val_bpb - level - causes.effect, -10 * WILD, 10 * WILD)  # or every likelihood could be zero
+    spread = var + causes.effect_var + causes.noise_var
+    exponent = np.maximum(miss * miss / spread * -0.5, -200)  # underflow is slow
+    return miss, spread, causes.share * np.exp(exponent) / np.sqrt(spread)

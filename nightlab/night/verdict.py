@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from math import hypot
 from typing import Literal
 
-from nightlab.night.belief import Observation, believe, chance_of_gain
+from nightlab.night.belief import Observation, believe, chance_of_gain, check_score
 
-CONFIDENCE = 0.6  # the chance of a real gain at which an edit is kept
 CREEP = 2.0  # noises above the night's lowest level, past which nothing is a tie
 
 
@@ -27,12 +26,13 @@ def count_lines(script: bytes) -> int:
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
                 node.value = ast.Name("\0")  # no source can hold this name
         return sum(line.strip() not in ("", "\0") for line in ast.unparse(tree).split("\n"))
-    except (SyntaxError, ValueError, RecursionError):  # such a script crashes, and is never weighed
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # it would crash, and so is never weighed
         return len(script.splitlines())
 
 
 def decide(history: Sequence[Observation], val_bpb: float, added_lines: int, line_price: float) -> Verdict:
     """Judges an edit that scored `val_bpb`. The history does not hold that run yet."""
+    check_score(val_bpb)
     belief = believe(history)
     change = round(val_bpb - belief.level, 6) + 0.0  # as results.tsv shows scores, and never -0
     cost = max(added_lines, 0) * line_price
@@ -40,7 +40,7 @@ def decide(history: Sequence[Observation], val_bpb: float, added_lines: int, lin
     price = f" above the {cost:.6f} charged for {_lines(added_lines)} more" if cost else ""
     chance = chance_of_gain(belief, val_bpb, cost) if change < 0 else 0.0
     odds = f"the chance of a real gain{price} is {chance:.0%}"
-    if chance >= CONFIDENCE:
+    if chance > 0.5:
         return Verdict("keep", f"Lower: {scores}, and {odds}.")
     if added_lines < 0 and change <= hypot(belief.noise, belief.level_sd):
         ceiling = _lowest_level(history) + CREEP * belief.noise
@@ -48,7 +48,7 @@ def decide(history: Sequence[Observation], val_bpb: float, added_lines: int, lin
             return Verdict("keep", f"A tie with {_lines(-added_lines)} fewer: {scores}.")
         return Verdict("discard", f"A tie, but above the {ceiling:.6f} to which ties may raise the score: {scores}.")
     if change < 0:
-        return Verdict("discard", f"Not enough: {scores}, but {odds}, and a keep needs {CONFIDENCE:.0%}.")
+        return Verdict("discard", f"Not clearly lower: {scores}, and {odds}, no better than even.")
     return Verdict("discard", f"No lower: {scores}.")
 
 

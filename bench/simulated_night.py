@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from nightlab.errors import LabError
 from nightlab.night.belief import Observation, believe, wants_repeat
@@ -23,13 +24,11 @@ class World:
     drift: float = 0.0  # the sd of each run's step in a random walk, in bpb
 
 
-@dataclass(frozen=True)
-class Night:
+class Night(NamedTuple):
     gain: float
-    keeps: int
-    false_keeps: int  # of edits that were no better
+    false_keeps: float  # of edits that were no better
     bias: float  # the reported best minus the truth
-    repeats: int
+    repeats: float
 
 
 def read_effects(path: Path) -> list[float]:
@@ -68,7 +67,7 @@ def simulate(world: World, seed: int, *, greedy: bool) -> Night:
             kept.append(effect)
             truth, best = truth + effect, score
     reported = best if greedy else believe(history).level
-    return Night(-sum(kept), len(kept), sum(effect >= 0 for effect in kept), reported - truth, len(history) - edits)
+    return Night(-sum(kept), sum(effect >= 0 for effect in kept), reported - truth, len(history) - edits)
 
 
 def _luck(world: World, dice: random.Random) -> float:
