@@ -40,11 +40,14 @@ class Redacted:
 
     def check(self, program: str, script: bytes, device: str, call: Call) -> str:
         with _safe_errors():
-            return redact(self._agent.check(program, script, device, call))
+            return _safe_line(self._agent.check(program, script, device, call), ERROR_CHARACTERS)
 
     def propose(self, brief: Brief, call: Call) -> Proposal:
         with _safe_errors():
-            proposal = self._agent.propose(brief, call)
+            try:
+                proposal = self._agent.propose(brief, call)
+            except OSError as error:  # a full disk, say
+                raise Unavailable(str(error)) from None
         before, after = (
             _keys_in(script.decode(errors="replace")) for script in (starting_script(brief), proposal.script)
         )
@@ -65,4 +68,4 @@ def _safe_errors() -> Iterator[None]:
 
 def _safe_line(text: str, limit: int = 300) -> str:
     """In this order: removing an escape code can join a key's halves, and a cut can leave one half unrecognised."""
-    return one_line(redact(printable(text)), limit)
+    return one_line(redact(printable(text.encode(errors="replace").decode())), limit)

@@ -37,7 +37,9 @@ class Ended:
 
     @property
     def complaint(self) -> str:
-        return f"It exited with status {self.status}. {last_lines(self.errors, 3) or last_lines(self.output, 3)}"
+        lines = (last_lines(self.errors, 12) or last_lines(self.output, 12)).splitlines()
+        named = [line for line in lines if "error" in line.lower()]  # a usage message may follow it
+        return " ".join([f"It exited with status {self.status}.", *(named[-1:] or lines[-3:])])
 
 
 @dataclass(frozen=True)
