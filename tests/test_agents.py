@@ -458,6 +458,23 @@ def test_chat_learns_the_servers_limits(agent, tmp_path):
             chat.propose(brief, Call())
 
 
+@pytest.mark.parametrize("has_schemas", [True, False])
+def test_a_model_that_writes_no_block_is_held_to_a_schema(agent, tmp_path, has_schemas):
+    edit = {"edits": [{"search": "lr = 1", "replace": "lr = 2"}], "change": "double lr", "memo": "then\nhead_lr"}
+    in_prose = in_turn(Say("Let us double lr."), Say(block("lr = 1", "lr = 2") + "Memo: then head_lr\ndouble lr"))
+
+    def answer(request):
+        if "response_format" not in request:
+            return in_prose(request)
+        return Say(json.dumps(edit)) if has_schemas else Refuse(400, "unknown field")
+
+    with mock_chat(tmp_path, answer) as server:
+        chat = agent("chat")
+        proposals = [chat.propose(BRIEF, Call()) for _ in range(3)]
+    assert proposals[1:] == [Proposal(EDITED, "double lr", "then head_lr")] * 2
+    assert sum("response_format" in request for request in server.requests) == (2 if has_schemas else 1)
+
+
 @pytest.mark.parametrize("reports_usage", [True, False])
 def test_chat_stays_under_the_cap_with_the_dearest_server(agent, tmp_path, reports_usage):
     account, billed = Account(0.4), []

@@ -7,9 +7,10 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
+from nightlab.agents import schema
 from nightlab.agents.agent import Brief, Call, Proposal, Unavailable
 from nightlab.agents.checking import CHECK_SECONDS, checked
-from nightlab.agents.edits import ask_for_blocks, proposal_from_blocks
+from nightlab.agents.edits import OPENING, ask_for_edits, proposal_from_blocks
 from nightlab.agents.endpoint import Completion, TooLong, Unserved, complete
 from nightlab.agents.prompt import write_prompt
 from nightlab.agents.reply import no_edit, starting_script
@@ -18,10 +19,12 @@ from nightlab.errors import LabError
 from nightlab.settings import Settings
 
 REPLY_TOKENS, SHORTEST_REPLY, CHECK_TOKENS = 16_384, 1024, 16
-TEMPLATE_TOKENS = 200  # what a server may wrap around the prompt
+TEMPLATE_TOKENS = 1000  # what a server may wrap around the prompt, with the schema
 SHRINK_STEP, MOST_SHRUNK = 4, 16
-OUR_FIELDS = {"model", "messages", "n", "stream", "max_completion_tokens"}
+OUR_FIELDS = {"model", "messages", "n", "stream", "max_completion_tokens", "response_format"}
 WORD = re.compile(r"[A-Za-z]+")  # each is one token or more
+LIMIT_REFUSED = re.compile(r"answered 4(00|22):.*max_(completion_)?tokens", re.DOTALL)
+SCHEMA_REFUSED = re.compile(r"answered (400|422|501):")
 MORE_CONTEXT = "Give the model a longer context (llama.cpp: -c, Ollama: OLLAMA_CONTEXT_LENGTH)"
 
 
@@ -31,10 +34,11 @@ class ChatAgent:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._fields = _extra_fields(settings)
-        # These three adapt to the server. Ollama ignores max_completion_tokens, so that one is only a second choice.
+        # The rest adapts to the server. Ollama ignores max_completion_tokens, so that one is only a second choice.
         self._reply_tokens: int = self._fields.pop("max_tokens", REPLY_TOKENS)
         self._limit_field = "max_tokens"
         self._shrink = 1
+        self._needs_schema, self._allows_schema = False, True
 
     def check(self, program: str, script: bytes, device: str, call: Call) -> str:
         settings = self._settings
@@ -49,14 +53,16 @@ class ChatAgent:
         return checked(self.name, lambda: self._greet(call), plan)
 
     def propose(self, brief: Brief, call: Call) -> Proposal:
-        prompt, completion = self._ask_within_context(brief, call)
+        prompt, completion = self._ask_for_edit(brief, call)
         choice = completion.choices[0]
         if choice.finish_reason == "length":  # a later block may be missing, and half an edit is no edit
             proposal = no_edit(brief, "the reply was cut off at the token limit, so answer more briefly")
         elif not choice.message.content:
             proposal = no_edit(brief, f"the reply was empty; finish_reason {choice.finish_reason}")
         else:
-            proposal = proposal_from_blocks(brief, choice.message.content)
+            proposal = proposal_from_blocks(brief, schema.as_blocks(choice.message.content))
+        if choice.message.content and not OPENING.search(choice.message.content):
+            self._needs_schema = True
         read = completion.usage.prompt_tokens if completion.usage else 0
         if 0 < read < 0.9 * len(WORD.findall(prompt)):  # Ollama drops what doesn't fit, and doesn't say so
             self._shrink = min(self._shrink * SHRINK_STEP, MOST_SHRUNK)
@@ -66,29 +72,31 @@ class ChatAgent:
 
     def _greet(self, call: Call) -> None:
         try:
-            self._ask("Reply OK.", CHECK_TOKENS, CHECK_SECONDS, call)
+            self._ask("Reply OK.", CHECK_TOKENS, CHECK_SECONDS, call, {})
         except Unavailable as error:
             if "output limit was reached" not in str(error):  # how some reasoning models end a short reply
                 raise
 
-    def _ask_within_context(self, brief: Brief, call: Call) -> tuple[str, Completion]:
+    def _ask_for_edit(self, brief: Brief, call: Call) -> tuple[str, Completion]:
         shrink, tokens = self._shrink, self._reply_tokens
         while True:
-            prompt = write_prompt(brief, ask_for_blocks(brief), shrink)
+            form = {"response_format": schema.RESPONSE_FORMAT} if self._needs_schema and self._allows_schema else {}
+            prompt = write_prompt(brief, ask_for_edits(brief, schema.HOW) if form else ask_for_edits(brief), shrink)
             try:
-                completion = self._ask(prompt, self._affordable(prompt, tokens, call), self._settings.agent_limit, call)
+                affordable = self._affordable(prompt, tokens, call)
+                completion = self._ask(prompt, affordable, self._settings.agent_limit, call, form)
             except TooLong as error:
                 if shrink == MOST_SHRUNK:
                     raise Unavailable(f"Even the shortest prompt is too long. {MORE_CONTEXT}. {error}") from None
                 # Some servers count the reply's limit against the context too.
                 shrink, tokens = shrink * SHRINK_STEP, max(tokens // SHRINK_STEP, min(tokens, SHORTEST_REPLY))
             except Unavailable as error:
-                if (
-                    not re.search(r"answered 4(00|22).*max_(completion_)?tokens", str(error))
-                    or tokens <= SHORTEST_REPLY
-                ):
+                if LIMIT_REFUSED.search(str(error)) and tokens > SHORTEST_REPLY:
+                    tokens //= 2  # more than this model can write
+                elif form and SCHEMA_REFUSED.search(str(error)):
+                    self._allows_schema = False
+                else:
                     raise
-                tokens //= 2  # more than this model can write
             else:
                 self._shrink, self._reply_tokens = shrink, tokens
                 return prompt, completion
@@ -103,18 +111,18 @@ class ChatAgent:
         """No token is shorter than a byte."""
         return cost_of(self._settings, len(prompt.encode()) + TEMPLATE_TOKENS, tokens)
 
-    def _ask(self, prompt: str, tokens: int, limit: float, call: Call) -> Completion:
+    def _ask(self, prompt: str, tokens: int, limit: float, call: Call, form: dict[str, Any]) -> Completion:
         prompt = prompt.encode(errors="replace").decode()
         field, worst = self._limit_field, self._worst(prompt, tokens)
         body = {"model": self._settings.model, "messages": [{"role": "user", "content": prompt}], field: tokens}
         settle = reserve(call, worst)
         try:
-            completion = complete(self._settings.chat_url, self._fields | body, limit, call)
+            completion = complete(self._settings.chat_url, self._fields | form | body, limit, call)
         except Unserved as unserved:
             settle(0)
             if field == "max_tokens" and re.search(r"(?i)use\W+max_completion_tokens", str(unserved.failure)):
                 self._limit_field = "max_completion_tokens"
-                return self._ask(prompt, tokens, limit, call)
+                return self._ask(prompt, tokens, limit, call, form)
             raise unserved.failure from None
         if (usage := completion.usage) and usage.prompt_tokens:
             # Some servers count reasoning in the total alone.

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 from nightlab.agents.agent import Brief, Call, Proposal, Unavailable
 from nightlab.agents.checking import CHECK_SECONDS, Busy, checked
-from nightlab.agents.edits import ask_for_blocks, proposal_from_blocks
+from nightlab.agents.edits import ask_for_edits, proposal_from_blocks
 from nightlab.agents.headless import extra_arguments, find_program, last_event, read_events
 from nightlab.agents.prompt import write_prompt
 from nightlab.agents.reply import starting_script
@@ -61,7 +61,7 @@ class CodexAgent:
     def propose(self, brief: Brief, call: Call) -> Proposal:
         with open_scratch() as scratch:
             scratch.fill(self._workshop, starting_script(brief))
-            reply = self._run(scratch, write_prompt(brief, ask_for_blocks(brief)), self._settings.agent_limit, call)
+            reply = self._run(scratch, write_prompt(brief, ask_for_edits(brief)), self._settings.agent_limit, call)
             in_place = scratch.take_edit(brief, reply)
         return proposal_from_blocks(brief, reply) if in_place.script == starting_script(brief) else in_place
 

@@ -7,7 +7,7 @@ from nightlab.agents.agent import Brief, Proposal
 from nightlab.agents.reply import MAX_SCRIPT_BYTES, no_edit, proposal_from, starting_script
 
 MAX_BLOCKS = 100
-OPENING = re.compile(r"\s*<{3,} ?SEARCH\W*", re.IGNORECASE)
+OPENING = re.compile(r"[ \t]{0,80}<{3,9} ?SEARCH\W*", re.IGNORECASE)
 DIVIDER = re.compile(r"\s*={5,9}\s*")
 CLOSING = re.compile(r"\s*>{3,} ?REPLACE\W*", re.IGNORECASE)
 HOW = """\
@@ -24,10 +24,10 @@ class BadEdit(Exception):
     """Says what is wrong in words that the model will see in its history."""
 
 
-def ask_for_blocks(brief: Brief) -> str:
+def ask_for_edits(brief: Brief, how: str = HOW) -> str:
     script = starting_script(brief).decode(errors="replace")
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", script))])
-    return f"This is train.py:\n\n{fence}python\n{script.rstrip()}\n{fence}\n\n{HOW}"
+    return f"This is train.py:\n\n{fence}python\n{script.rstrip()}\n{fence}\n\n{how}"
 
 
 def proposal_from_blocks(brief: Brief, reply: str) -> Proposal:
