@@ -459,8 +459,8 @@ def test_chat_learns_the_servers_limits(agent, tmp_path):
 
 
 @pytest.mark.parametrize("has_schemas", [True, False])
-def test_a_model_that_writes_no_block_is_held_to_a_schema(agent, tmp_path, has_schemas):
-    edit = {"edits": [{"search": "lr = 1", "replace": "lr = 2"}], "change": "double lr", "memo": "then\nhead_lr"}
+def test_a_model_is_held_to_a_schema_after_an_unusable_reply(agent, tmp_path, has_schemas):
+    edit = {"edits": [{"line": "lr = 1", "new": "lr = 2"}], "change": "double lr", "memo": "then\nhead_lr"}
     in_prose = in_turn(Say("Let us double lr."), Say(block("lr = 1", "lr = 2") + "Memo: then head_lr\ndouble lr"))
 
     def answer(request):
@@ -472,7 +472,8 @@ def test_a_model_that_writes_no_block_is_held_to_a_schema(agent, tmp_path, has_s
         chat = agent("chat")
         proposals = [chat.propose(BRIEF, Call()) for _ in range(3)]
     assert proposals[1:] == [Proposal(EDITED, "double lr", "then head_lr")] * 2
-    assert sum("response_format" in request for request in server.requests) == (2 if has_schemas else 1)
+    [held] = [request["response_format"] for request in server.requests if "response_format" in request]
+    assert '"enum": ["lr = 1", "head_lr = 1.5", "def step():", "x = lr", "return x"]' in json.dumps(held)
 
 
 @pytest.mark.parametrize("reports_usage", [True, False])

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from nightlab.agents import schema
 from nightlab.agents.agent import Brief, Call, Proposal, Unavailable
 from nightlab.agents.checking import CHECK_SECONDS, checked
-from nightlab.agents.edits import OPENING, ask_for_edits, proposal_from_blocks
+from nightlab.agents.edits import ask_for_edits, proposal_from_blocks
 from nightlab.agents.endpoint import Completion, TooLong, Unserved, complete
 from nightlab.agents.prompt import write_prompt
 from nightlab.agents.reply import no_edit, starting_script
@@ -19,7 +19,7 @@ from nightlab.errors import LabError
 from nightlab.settings import Settings
 
 REPLY_TOKENS, SHORTEST_REPLY, CHECK_TOKENS = 16_384, 1024, 16
-TEMPLATE_TOKENS = 1000  # what a server may wrap around the prompt, with the schema
+TEMPLATE_TOKENS = 500  # what a server may wrap around the prompt
 SHRINK_STEP, MOST_SHRUNK = 4, 16
 OUR_FIELDS = {"model", "messages", "n", "stream", "max_completion_tokens", "response_format"}
 WORD = re.compile(r"[A-Za-z]+")  # each is one token or more
@@ -61,8 +61,7 @@ class ChatAgent:
             proposal = no_edit(brief, f"the reply was empty; finish_reason {choice.finish_reason}")
         else:
             proposal = proposal_from_blocks(brief, schema.as_blocks(choice.message.content))
-        if choice.message.content and not OPENING.search(choice.message.content):
-            self._needs_schema = True
+        self._needs_schema = bool(choice.message.content) and proposal.script == starting_script(brief)
         read = completion.usage.prompt_tokens if completion.usage else 0
         if 0 < read < 0.9 * len(WORD.findall(prompt)):  # Ollama drops what doesn't fit, and doesn't say so
             self._shrink = min(self._shrink * SHRINK_STEP, MOST_SHRUNK)
@@ -80,10 +79,11 @@ class ChatAgent:
     def _ask_for_edit(self, brief: Brief, call: Call) -> tuple[str, Completion]:
         shrink, tokens = self._shrink, self._reply_tokens
         while True:
-            form = {"response_format": schema.RESPONSE_FORMAT} if self._needs_schema and self._allows_schema else {}
+            is_held = self._needs_schema and self._allows_schema
+            form = {"response_format": schema.response_format(starting_script(brief))} if is_held else {}
             prompt = write_prompt(brief, ask_for_edits(brief, schema.HOW) if form else ask_for_edits(brief), shrink)
             try:
-                affordable = self._affordable(prompt, tokens, call)
+                affordable = self._affordable(prompt + json.dumps(form), tokens, call)
                 completion = self._ask(prompt, affordable, self._settings.agent_limit, call, form)
             except TooLong as error:
                 if shrink == MOST_SHRUNK:
@@ -113,7 +113,7 @@ class ChatAgent:
 
     def _ask(self, prompt: str, tokens: int, limit: float, call: Call, form: dict[str, Any]) -> Completion:
         prompt = prompt.encode(errors="replace").decode()
-        field, worst = self._limit_field, self._worst(prompt, tokens)
+        field, worst = self._limit_field, self._worst(prompt + json.dumps(form), tokens)
         body = {"model": self._settings.model, "messages": [{"role": "user", "content": prompt}], field: tokens}
         settle = reserve(call, worst)
         try:

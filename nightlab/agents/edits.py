@@ -7,7 +7,7 @@ from nightlab.agents.agent import Brief, Proposal
 from nightlab.agents.reply import MAX_SCRIPT_BYTES, no_edit, proposal_from, starting_script
 
 MAX_BLOCKS = 100
-OPENING = re.compile(r"[ \t]{0,80}<{3,9} ?SEARCH\W*", re.IGNORECASE)
+OPENING = re.compile(r"\s*<{3,} ?SEARCH\W*", re.IGNORECASE)
 DIVIDER = re.compile(r"\s*={5,9}\s*")
 CLOSING = re.compile(r"\s*>{3,} ?REPLACE\W*", re.IGNORECASE)
 HOW = """\
