@@ -8,9 +8,9 @@ from conftest import arena_with, documents, write_shards
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightlab.corpus import builtin
 from nightlab.corpus.batches import batches
 from nightlab.corpus.cache import cached_folder
+from nightlab.corpus.cutting import cut_at_lines
 from nightlab.corpus.store import map_tokens, unigram_counts
 from nightlab.corpus.tokenizer import BytePairTokenizer
 from nightlab.errors import LabError
@@ -78,7 +78,7 @@ def test_any_text_survives_the_tokenizer_and_weighs_its_true_bytes(arena, text):
 
 @given(st.text(alphabet="ab\n"), st.integers(1, 9))
 def test_cutting_loses_nothing(text, limit):
-    pieces = list(builtin.cut_at_lines(text, limit))
+    pieces = list(cut_at_lines(text, limit))
     assert "".join(pieces) == text
     assert all(0 < len(piece) <= limit for piece in pieces)
 
@@ -136,7 +136,7 @@ def test_builtin_is_deduplicated_and_frozen_at_first_use(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("shards", "message"),
-    [([["one"], ["two"]], "too small"), ([["a", "b"], ["a", "b"]], "too small"), ([], "neither a parquet")],
+    [([["one"], ["two"]], "too small"), ([["a", "b"], ["a", "b"]], "too small"), ([], "too small")],
 )
 def test_a_corpus_that_cannot_be_split_is_refused(tmp_path, shards, message):
     with pytest.raises(LabError, match=message):

@@ -1,43 +1,58 @@
 """Turns a source's documents into token files."""
 
 import itertools
+import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nightlab.corpus.builtin import cut_at_lines
-from nightlab.corpus.sources import Source, Split
-from nightlab.corpus.tokenizer import BytePairTokenizer
+from nightlab.corpus.cutting import cut_at_lines
+from nightlab.corpus.progress import Advance, progress
+from nightlab.corpus.sources import Source
+from nightlab.corpus.split import LEAST_HELD_OUT, Split
+from nightlab.corpus.tokenizer import SPECIAL_TOKENS, BytePairTokenizer
 from nightlab.device import usable_cores
 from nightlab.errors import LabError
 from nightlab.text import note
 
-TOKENIZER_SAMPLE_CHARS = 100_000_000
 PIECE_CHARS = 100_000  # the pattern's engine overflows its stack on much longer runs of one character
 TASK_CHARS = 1_000_000
+BOS = SPECIAL_TOKENS[0]
 
 
 def build_corpus(source: Source, vocabulary: int, folder: Path) -> None:
-    split = Split(source)
-    held_out = list(split.held_out())
-    if len(held_out) < 2 or next(split.training(), None) is None:
+    public, scratch = folder / "public", folder / "scratch"
+    public.mkdir()
+    scratch.mkdir()
+    split = source.split(scratch)
+    held_out = list(itertools.islice(split.held_out(), LEAST_HELD_OUT))
+    if len(held_out) < LEAST_HELD_OUT or next(split.training(), None) is None:
         raise LabError(
             "The corpus is too small to split: training, validation and test each need a distinct document. "
-            "Give it about 100 documents or more."
+            "Give it about 100 documents or more, or 1 MB of text."
         )
-    public = folder / "public"
-    public.mkdir()
     note("Training the tokenizer.")
-    sample = itertools.islice(_tasks(split.training()), TOKENIZER_SAMPLE_CHARS // TASK_CHARS)
-    pieces = (piece for task in sample for text in task for piece in cut_at_lines(text, PIECE_CHARS))
-    tokenizer = BytePairTokenizer.train(pieces, vocabulary)
+    tokenizer = train_tokenizer(split, source.sample_chars, vocabulary)
     tokenizer.save(public)
     note("Tokenising the text.")
-    _write_tokens(tokenizer, held_out, folder / "held_out.bin")
-    np.save(public / "unigram.npy", _write_tokens(tokenizer, split.training(), folder / "train.bin"))
+    with progress("Tokenising", split.size) as advance:
+        _write_tokens(tokenizer, split.held_out(), folder / "held_out.bin", advance)
+        np.save(public / "unigram.npy", _write_tokens(tokenizer, split.training(), folder / "train.bin", advance))
+    shutil.rmtree(scratch)
+
+
+def train_tokenizer(split: Split, sample_chars: int, vocabulary: int) -> BytePairTokenizer:
+    def pieces(advance: Advance) -> Iterator[str]:
+        for task in itertools.islice(_tasks(split.training()), sample_chars // TASK_CHARS):
+            yield from (piece for text in task for piece in cut_at_lines(text, PIECE_CHARS))
+            advance(TASK_CHARS)
+
+    with progress("Training", min(sample_chars, split.size) + TASK_CHARS) as advance:
+        return BytePairTokenizer.train(pieces(advance), vocabulary)
 
 
 def _tasks(documents: Iterable[str]) -> Iterator[list[str]]:
@@ -53,23 +68,37 @@ def _tasks(documents: Iterable[str]) -> Iterator[list[str]]:
         yield task
 
 
-def _write_tokens(tokenizer: BytePairTokenizer, documents: Iterable[str], path: Path) -> NDArray[np.int64]:
+def _write_tokens(
+    tokenizer: BytePairTokenizer, documents: Iterable[str], path: Path, advance: Advance
+) -> NDArray[np.int64]:
     """Writes each document after a BOS token, and returns how often each token occurs."""
-    bos = np.array([tokenizer.get_bos_token_id()], np.uint32)
-
-    def encode(task: list[str]) -> NDArray[np.uint16]:
-        parts = []
-        for document in task:
-            parts.append(bos)
-            for piece in cut_at_lines(document, PIECE_CHARS):
-                parts.append(tokenizer.enc.encode_to_numpy(piece, disallowed_special=()))
-        return np.concatenate(parts).astype("<u2")
-
     counts = np.zeros(tokenizer.get_vocab_size(), np.int64)
-    tasks, cores = _tasks(documents), usable_cores()
+    cores = usable_cores()
+    waiting: deque[tuple[Future[NDArray[np.uint16]], int]] = deque()
+
+    def write_until(left: int) -> None:
+        while len(waiting) > left:
+            future, size = waiting.popleft()
+            file.write((tokens := future.result()).data)
+            counts[:] += np.bincount(tokens, minlength=len(counts))
+            advance(size)
+
     with path.open("wb") as file, ThreadPoolExecutor(cores) as pool:
-        while some := list(itertools.islice(tasks, 8 * cores)):  # a few at a time bounds the memory
-            for tokens in pool.map(encode, some):
-                file.write(tokens.data)
-                counts += np.bincount(tokens, minlength=len(counts))
+        for task in _tasks(documents):
+            waiting.append((pool.submit(_encode, tokenizer, task), sum(map(len, task))))
+            write_until(4 * cores)  # a few at a time bounds the memory
+        write_until(0)
     return counts
+
+
+def _encode(tokenizer: BytePairTokenizer, documents: list[str]) -> NDArray[np.uint16]:
+    encode = tokenizer.enc.encode_to_numpy
+    parts: list[NDArray[np.uint32]] = []
+    for is_plain, group in itertools.groupby(documents, lambda text: len(text) <= PIECE_CHARS and BOS not in text):
+        if is_plain:  # one call for many, or threads with short documents would only queue for Python's lock
+            parts.append(encode(BOS + BOS.join(group), allowed_special={BOS}, disallowed_special=()))
+            continue
+        for document in group:
+            parts.append(np.array([tokenizer.get_bos_token_id()], np.uint32))
+            parts += (encode(piece, disallowed_special=()) for piece in cut_at_lines(document, PIECE_CHARS))
+    return np.concatenate(parts).astype("<u2")

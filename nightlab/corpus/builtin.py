@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nightlab.corpus.cache import cached_folder
+from nightlab.corpus.cutting import cut_at_lines
 
 PASSAGE_CHARS = 16_384  # longer files are cut, or one generated module would fill the validation split
 MAX_FILE_BYTES = 2**20  # beyond this, Python files are generated tables
@@ -38,14 +39,3 @@ def _installed_source() -> Iterator[str]:
                         yield file.read_text("utf-8")
                 except (OSError, UnicodeDecodeError):  # the standard library's tests hold broken files
                     continue
-
-
-def cut_at_lines(text: str, limit: int) -> Iterator[str]:
-    """Pieces of at most `limit` characters that join to give the text."""
-    start = 0
-    while len(text) - start > limit:
-        end = text.rfind("\n", start, start + limit) + 1 or start + limit
-        yield text[start:end]
-        start = end
-    if start < len(text):
-        yield text[start:]

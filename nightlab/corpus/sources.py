@@ -1,97 +1,76 @@
-"""Where documents come from, and which of them are held out."""
+"""Where documents come from."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from nightlab.corpus.builtin import frozen_builtin
+from nightlab.corpus.cache import stamp
 from nightlab.corpus.download import CLIMBMIX, TINYSTORIES, download
+from nightlab.corpus.finding import Finder
+from nightlab.corpus.reading import own_documents
+from nightlab.corpus.split import Split, parquet_documents, split_by_content, split_by_file
 from nightlab.errors import LabError
 from nightlab.settings import Settings
 
-HELD_OUT_ONE_IN = 20
+TEXT_COLUMN = "text"
+SHARD_NAME = re.compile(r"shard_.*\.parquet", re.IGNORECASE)
+SAMPLE_CHARS = 100_000_000
+OWN_SAMPLE_CHARS = 20_000_000  # text without spaces, such as Chinese, takes the tokenizer's trainer far more memory
 
 
 @dataclass(frozen=True)
 class Source:
-    identity: str  # changes whenever the text may have
-    files: Callable[[], Sequence[Path]]  # called only when the tokens are not cached
-    last_file_held_out: bool  # else each document's content decides
+    name: object  # tells this corpus from others
+    state: object  # changes whenever its text may have
+    split: Callable[[Path], Split]  # given a scratch folder, and called only when the tokens are not cached
+    paths: tuple[Path, ...] = ()  # where the user's own text is
+    sample_chars: int = SAMPLE_CHARS  # that the tokenizer is trained on
 
 
 def find_source(data: str, settings: Settings) -> Source:
     fetch = partial(download, cache=settings.cache, workers=settings.download_workers)
     if data == "builtin":
-        return Source(data, lambda: [frozen_builtin(settings.cache)], last_file_held_out=False)
+        return Source(data, None, partial(_split_parquet, lambda: [frozen_builtin(settings.cache)]))
     if data == "climbmix":
         names = [f"shard_{index:05}.parquet" for index in (*range(settings.num_shards), 6542)]
-        return Source(f"{CLIMBMIX.revision} {len(names)}", partial(fetch, CLIMBMIX, names), last_file_held_out=True)
+        return Source(
+            (data, len(names)), CLIMBMIX.revision, lambda _: split_by_file(fetch(CLIMBMIX, names), TEXT_COLUMN)
+        )
     if data == "tinystories":
         names = list(TINYSTORIES.checksums)
-        return Source(TINYSTORIES.revision, partial(fetch, TINYSTORIES, names), last_file_held_out=False)
-    return _local_source(Path(data))
+        return Source(data, TINYSTORIES.revision, partial(_split_parquet, partial(fetch, TINYSTORIES, names)))
+    return _local_source(Path(data), settings.text_column or TEXT_COLUMN, settings.cache)
 
 
-def _local_source(path: Path) -> Source:
+def _split_parquet(files: Callable[[], list[Path]], scratch: Path) -> Split:
+    return split_by_content(parquet_documents(files(), TEXT_COLUMN), scratch)
+
+
+def _local_source(path: Path, column: str, cache: Path) -> Source:
     if not path.exists():
         raise LabError(f"There is no {path}. `data` takes builtin, climbmix, tinystories or a path.")
-    found = sorted(path.iterdir(), key=_in_number_order) if path.is_dir() else [path]
-    files = [file for file in found if file.suffix.lower() == ".parquet" and not file.name.startswith(".")]
-    if not files:
-        raise LabError(f"{path} is neither a parquet file nor a folder that holds some.")
-    are_shards = len(files) > 1 and all(file.name.lower().startswith("shard_") for file in files)
-    stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
-    return Source(repr(stamps), lambda: files, last_file_held_out=are_shards)
+    path = path.resolve()
+    name = (str(path), column)
+    if shards := _shards_in(path):
+        outside = sorted({target for shard in shards if not (target := shard.resolve()).is_relative_to(path)})
+        stamps = [(shard.name, stamp(shard.stat())) for shard in shards]
+        return Source(name, stamps, lambda _: split_by_file(shards, column), (path, *outside))
+    finder = Finder(path, cache)
+    return Source(
+        name,
+        sorted(finder.stamps.items()),
+        lambda scratch: split_by_content(own_documents(finder, column), scratch),
+        (path, *sorted(finder.sources - {path})),
+        OWN_SAMPLE_CHARS,
+    )
 
 
-def _in_number_order(file: Path) -> tuple[int, str]:
-    return len(file.name), file.name.lower()  # shard_9 comes before shard_10
-
-
-class Split:
-    """Distinct documents, each on one side only."""
-
-    def __init__(self, source: Source) -> None:
-        self._files, self._by_file = source.files(), source.last_file_held_out
-        last_file = _distinct(self._files[-1:], set()) if self._by_file else ()
-        self._in_last_file = {key for key, _ in last_file}
-
-    def training(self) -> Iterator[str]:
-        if self._by_file:
-            return (text for _, text in _distinct(self._files[:-1], set(self._in_last_file)))
-        return (text for key, text in _distinct(self._files, set()) if key % HELD_OUT_ONE_IN)
-
-    def held_out(self) -> Iterator[str]:
-        if self._by_file:
-            return (text for _, text in _distinct(self._files[-1:], set()))
-        # In order of hash, so that validation and test are alike even if the files are sorted by subject.
-        chosen = (pair for pair in _distinct(self._files, set()) if not pair[0] % HELD_OUT_ONE_IN)
-        return (text for _, text in sorted(chosen))
-
-
-def _distinct(files: Sequence[Path], seen: set[int]) -> Iterator[tuple[int, str]]:
-    for file in files:
-        for text in _read_parquet(file):
-            key = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
-            if key not in seen:
-                seen.add(key)
-                yield key, text
-
-
-def _read_parquet(file: Path) -> Iterator[str]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(file) as parquet:
-            names = parquet.schema_arrow.names
-            column = next((name for name in names if name.strip().lower() == "text"), None)
-            if column is None:
-                raise LabError(f"{file} has no column named `text`. It has: {', '.join(names)}.")
-            for batch in parquet.iter_batches(1024, columns=[column]):
-                texts = batch.column(0).cast(pyarrow.large_string()).to_pylist()
-                yield from (text for text in texts if text and not text.isspace())
-    except (pyarrow.ArrowException, OSError) as error:
-        raise LabError(f"Can't read text from {file}: {error}") from None
+def _shards_in(path: Path) -> list[Path]:
+    """Its parquet files, if there are several and all are shards. shard_9 comes before shard_10."""
+    files = list(path.glob("[!.]*.[pP][aA][rR][qQ][uU][eE][tT]"))
+    if len(files) < 2 or not all(SHARD_NAME.fullmatch(file.name) for file in files):
+        return []
+    return sorted(files, key=lambda file: (len(file.name), file.name.lower()))

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from nightlab.corpus.build import build_corpus
-from nightlab.corpus.cache import cached_folder
+from nightlab.corpus.cache import cached_folder, claim, remove_unclaimed
 from nightlab.corpus.sources import find_source
 from nightlab.settings import Settings
 
-FORMAT_VERSION = 1  # part of each folder's name, so another format is built afresh
+FORMAT_VERSION = 2  # part of each folder's name, so another format is built afresh
+MANY_PASSES = 2.5  # below train.py's `max_epochs`, so a run that it cuts short is pointed out
 
 Tokens = NDArray[np.uint16]
 
@@ -25,6 +27,7 @@ class Corpus:
     name: str
     folder: Path
     digest: str  # of the tokens and the tokenizer
+    sources: tuple[Path, ...] = ()  # the user's file or folder, then what its links lead to outside it
 
     @property
     def public(self) -> Path:
@@ -45,12 +48,29 @@ class Corpus:
 
 
 def open_corpus(data: str, settings: Settings) -> Corpus:
-    """Prepares the corpus unless a whole copy is cached."""
+    """Prepares the corpus unless a whole copy is cached, and removes its older copies that nothing is using."""
     source = find_source(data, settings)
-    key = _short_hash([source.identity, settings.vocabulary])
-    folder = settings.cache / "corpora" / f"v{FORMAT_VERSION}-{key}"
-    digests = cached_folder(folder, partial(build_corpus, source, settings.vocabulary))
-    return Corpus(data, folder, _short_hash(digests))
+    corpora, family = settings.cache / "corpora", f"v{FORMAT_VERSION}-{_short_hash([source.name, settings.vocabulary])}"
+    folder = corpora / f"{family}-{_short_hash(source.state)}"
+    corpora.mkdir(parents=True, exist_ok=True)
+    with FileLock(corpora / f"{family}.lock"):
+        digests = cached_folder(folder, partial(build_corpus, source, settings.vocabulary))
+        corpus = Corpus(data, folder, _short_hash(digests), source.paths)
+        claim(folder, corpus)
+        for older in {path.with_suffix("") for path in corpora.glob(f"{family}-*")} - {folder}:
+            remove_unclaimed(older)
+    return corpus
+
+
+def repetition_note(corpus: Corpus, tokens_drawn: int) -> str:
+    """A warning if a run that drew so many tokens read the corpus often enough to memorise it, else nothing."""
+    size = int(unigram_counts(corpus.public).sum())
+    if tokens_drawn < MANY_PASSES * size:
+        return ""
+    return (
+        f"The corpus is small: a run read its {size:,} training tokens {tokens_drawn / size:,.1f} times. Models will "
+        "memorise it, and the night will favour changes that curb that. Add more text, or lower `budget`."
+    )
 
 
 def map_tokens(file: Path | BinaryIO) -> Tokens:
