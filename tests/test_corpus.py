@@ -136,7 +136,7 @@ def test_builtin_is_deduplicated_and_frozen_at_first_use(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("shards", "message"),
-    [([["one"], ["two"]], "too small"), ([["a", "b"], ["a", "b"]], "too small"), ([], "too small")],
+    [([["one"], ["two"]], "too small"), ([["a", "b"], ["a", "b"]], "too small"), ([], "holds no text")],
 )
 def test_a_corpus_that_cannot_be_split_is_refused(tmp_path, shards, message):
     with pytest.raises(LabError, match=message):

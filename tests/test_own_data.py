@@ -214,6 +214,10 @@ def test_tables_as_people_save_them(tmp_path, table):
     assert read(write(tmp_path, {"a.csv": table})) == ["a, b", 'c "d"']
 
 
+def test_a_stray_nul_does_not_make_a_table_binary(tmp_path):
+    assert read(write(tmp_path, {"a.csv": as_csv(zip(["text", "a\0", *TEXTS]))})) == ["a\0", *TEXTS]
+
+
 def test_the_text_column_is_a_setting(tmp_path, prepare):
     files = {"a.csv": "text,Main Body\nx,a", "b.jsonl": '{"main_body": "b"}', "c.parquet": as_parquet(MAIN_BODY=["c"])}
     data = write(tmp_path / "data", files)
@@ -237,6 +241,7 @@ def test_the_text_column_is_a_setting(tmp_path, prepare):
         ("a.jsonl", "[" * 19_000, "nested too deeply"),
         ("a.parquet", as_parquet(text=["a" * 20_001]), "over 20,000 characters"),
         ("a.parquet", as_parquet(text=[["a"]]), "Can't read text"),
+        ("a.txt", "no mark".encode("utf-16-le"), "holds no text.*1 binary"),
         ("a.txt.gz", gzip.compress(b"some text")[:-6], "Can't read"),
         ("a.txt", "é".encode() * 2 * SAMPLE_BYTES + b"\xe9 ", "mixes encodings"),
     ],
@@ -245,7 +250,7 @@ def test_the_text_column_is_a_setting(tmp_path, prepare):
 def test_a_file_that_cannot_be_read_is_named_with_the_cause(tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(tables, "MAX_CELL_CHARS", 20_000)
     with pytest.raises(LabError, match=f"{name}.*{message}|{message}.*{name}"):
-        read(write(tmp_path, {name: content}))
+        read(write(tmp_path, {name: content}) / name)
 
 
 def test_folders_past_the_limits_are_refused(tmp_path, monkeypatch):

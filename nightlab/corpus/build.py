@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -76,6 +77,14 @@ def _write_tokens(
     cores = usable_cores()
     waiting: deque[tuple[Future[NDArray[np.uint16]], int]] = deque()
 
+    own = threading.local()
+
+    def encode(task: list[str]) -> NDArray[np.uint16]:
+        # Threads that share a tiktoken encoding contend for its regex's memory: two were slower than one.
+        if not hasattr(own, "tokenizer"):
+            own.tokenizer = tokenizer.copy()
+        return _encode(own.tokenizer, task)
+
     def write_until(left: int) -> None:
         while len(waiting) > left:
             future, size = waiting.popleft()
@@ -85,7 +94,7 @@ def _write_tokens(
 
     with path.open("wb") as file, ThreadPoolExecutor(cores) as pool:
         for task in _tasks(documents):
-            waiting.append((pool.submit(_encode, tokenizer, task), sum(map(len, task))))
+            waiting.append((pool.submit(encode, task), sum(map(len, task))))
             write_until(4 * cores)  # a few at a time bounds the memory
         write_until(0)
     return counts

@@ -12,6 +12,7 @@ from typing import BinaryIO, cast
 from nightlab.errors import LabError
 
 SAMPLE_BYTES = 2**16
+MAX_NUL_SHARE = 0.01  # exports leave a stray NUL in text
 GZIP_MAGIC = b"\x1f\x8b"
 ENCODINGS = ("utf_8", "utf_32", "utf_16", "cp1252")  # the first that fits is taken; 32 and 16 need a byte-order mark
 
@@ -52,7 +53,8 @@ def encoding_of(path: Path) -> str | None:
         )
     }
     encoding = next((each for each in ENCODINGS if each in fitting), None)
-    return encoding if encoding and "\0" not in head.decode(encoding, "ignore") else None
+    start = head.decode(encoding, "ignore") if encoding else ""
+    return encoding if start.count("\0") <= MAX_NUL_SHARE * len(start) else None
 
 
 def as_text(content: BinaryIO, encoding: str) -> io.TextIOWrapper:

@@ -27,10 +27,10 @@ class Finder:
     """Lists a file or a folder. No file is opened before `text_files`, so listing is quick."""
 
     def __init__(self, root: Path, cache: Path) -> None:
-        self._root, self._cache = root.resolve(), str(cache.resolve())
-        if self._is_nightlabs(str(self._root)):
+        self.root, self._cache = root.resolve(), str(cache.resolve())
+        if self._is_nightlabs(str(self.root)):
             raise LabError(f"{root} is where nightlab keeps its own files. Move the text somewhere else.")
-        self._list(git_ignored(str(self._root)) if self._root.is_dir() else set())
+        self._list(git_ignored(str(self.root)) if self.root.is_dir() else set())
         if not self.stamps and self.skipped["git-ignored"]:  # then the rules are there to keep this data out of git
             self._list(set())
 
@@ -45,21 +45,21 @@ class Finder:
     def _list(self, ignored: set[str]) -> None:
         self.stamps: dict[str, tuple[int, int, int]] = {}  # of each file that may be text
         self.skipped: Counter[str] = Counter()  # by reason; a folder counts once
-        self.sources = {self._root}  # with whatever its links lead to outside it
-        self._visited = {str(folder) for folder in (self._root, *self._root.parents)}
-        if self._root.is_dir():
-            self._walk(str(self._root), ignored, 0)
-        elif self._root.is_file():
-            self.stamps[str(self._root)] = stamp(self._root.stat())
+        self.sources = {self.root}  # with whatever its links lead to outside it
+        self._visited = {str(folder) for folder in (self.root, *self.root.parents)}
+        if self.root.is_dir():
+            self._walk(str(self.root), ignored, 0)
+        elif self.root.is_file():
+            self.stamps[str(self.root)] = stamp(self.root.stat())
         else:
-            raise LabError(f"{self._root} is neither a regular file nor a folder.")
+            raise LabError(f"{self.root} is neither a regular file nor a folder.")
 
     def _walk(self, folder: str, ignored: set[str], depth: int) -> None:
         # Paths stay strings here: making 100,000 Path objects takes longer than listing their files.
         with os.scandir(folder) as scan:
             entries = {entry.name: entry for entry in scan}
         if depth > MAX_DEPTH or len(self.stamps) + len(entries) > MAX_FILES:
-            raise LabError(f"{self._root} is past the limit of {MAX_FILES:,} files, in folders {MAX_DEPTH} deep.")
+            raise LabError(f"{self.root} is past the limit of {MAX_FILES:,} files, in folders {MAX_DEPTH} deep.")
         if depth and ".git" in entries:
             ignored = git_ignored(folder)
         is_lab = "lab.yaml" in entries
@@ -87,7 +87,7 @@ class Finder:
                 self._walk(target, git_ignored(target) if is_link else ignored, depth + 1)
 
     def _is_inside(self, resolved: str) -> bool:
-        return f"{resolved}/".startswith(f"{self._root}/")
+        return f"{resolved}/".startswith(f"{self.root}/")
 
     def _is_nightlabs(self, resolved: str) -> bool:
         return f"{resolved}/".startswith(f"{self._cache}/") or "/.nightlab/" in f"{resolved}/"

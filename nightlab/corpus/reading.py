@@ -40,6 +40,11 @@ def own_documents(finder: Finder, column: str) -> Iterator[str]:
     if sum(size for size, _ in without_column) > read_bytes:
         raise LabError(max(without_column)[1])
     skipped = finder.skipped + Counter({"without the text column": len(without_column)})
+    if not encodings:
+        raise LabError(
+            f"{finder.root} holds no text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark. "
+            + _summary(encodings, skipped)
+        )
     note(_summary(encodings, skipped))
     if without_column:
         note(max(without_column)[1])

@@ -41,6 +41,9 @@ class BytePairTokenizer:
     def load(cls, folder: Path) -> Self:
         return cls([bytes.fromhex(piece) for piece in json.loads((folder / FILE_NAME).read_text())])
 
+    def copy(self) -> Self:
+        return type(self)(self._pieces)
+
     def save(self, folder: Path) -> None:
         (folder / FILE_NAME).write_text(json.dumps([piece.hex() for piece in self._pieces]))
 
