@@ -124,7 +124,7 @@ def test_the_prompt_shows_the_whole_brief():
             BRIEF,
             trials=[*trials, trial(4, "crash", None)],
             notes={"paper.md": "gating helps"},
-            hints=["go wider"],
+            hints=["go wider\udcff"],
             guesses=["lr 0.03"],
             under_way=["idea 5."],
             last_run=LastRun("idea 3.", [(second, 9 - second / 100) for second in range(301)], 12345.6, 1.25),
@@ -142,7 +142,7 @@ def test_the_prompt_shows_the_whole_brief():
         "Being tried": ["idea 5."],
         "The knob search": ["lr 0.03"],
         "The last run": ["12,346 tokens a second", "0 s: 9,", "300 s: 6"],
-        "Hints": ["go wider"],
+        "Hints": ["go wider?"],
     }
     assert [(title, fact) for title in expected for fact in expected[title] if fact not in section(prompt, title)] == []
     assert prompt.count("idea 2.") == 1

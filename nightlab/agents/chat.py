@@ -112,7 +112,6 @@ class ChatAgent:
         return cost_of(self._settings, len(prompt.encode()) + TEMPLATE_TOKENS, tokens)
 
     def _ask(self, prompt: str, tokens: int, limit: float, call: Call, form: dict[str, Any]) -> Completion:
-        prompt = prompt.encode(errors="replace").decode()
         field, worst = self._limit_field, self._worst(prompt + json.dumps(form), tokens)
         body = {"model": self._settings.model, "messages": [{"role": "user", "content": prompt}], field: tokens}
         settle = reserve(call, worst)

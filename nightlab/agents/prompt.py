@@ -38,7 +38,8 @@ def write_prompt(brief: Brief, how_to_edit: str = EDIT_IN_FOLDER, shrink: int = 
         "Your task": f"{_task(brief)} nightlab trains and commits it: do neither yourself, and ask no questions."
         f"\n\n{how_to_edit}\n\n{CLOSING}",
     }
-    return "\n\n".join([OPENING, *(f"# {title}\n\n{body}" for title, body in sections.items() if body)]) + "\n"
+    prompt = "\n\n".join([OPENING, *(f"# {title}\n\n{body}" for title, body in sections.items() if body)]) + "\n"
+    return prompt.encode(errors="replace").decode()  # a file's name or a hint may hold bytes that are not UTF-8
 
 
 def _task(brief: Brief) -> str:

@@ -65,7 +65,7 @@ class Scratch:
         deadline = time.monotonic() + limit
         environment = {**os.environ, "TMPDIR": str(self.temp), "PWD": str(self.folder), **(env or {})}
         with tempfile.TemporaryFile(dir=self.temp) as stdin:
-            stdin.write(prompt.encode(errors="replace"))
+            stdin.write(prompt.encode())
             stdin.seek(0)
             with Child(command, self.folder, environment, stdin=stdin, split_stderr=True) as child:
                 while True:
