@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_corpus import splits
 
-from nightlab.corpus import cache, finding, split, tables
+from nightlab.corpus import build, cache, finding, split, tables
 from nightlab.corpus.cutting import cut_into_documents
 from nightlab.corpus.decoding import SAMPLE_BYTES
 from nightlab.corpus.finding import Finder
@@ -133,6 +133,15 @@ def test_sorting_through_the_disk_gives_the_same_split(tmp_path_factory, monkeyp
     assert sides([*documents[::-1], " \n", *documents]) == (training, held_out)
     assert sorted(training + held_out) == sorted(documents)
     assert 30 < len(held_out) < 70
+
+
+def test_the_tokenizers_sample_ends_early_on_wide_characters(monkeypatch):
+    monkeypatch.setattr(build, "TASK_CHARS", 100)
+    monkeypatch.setattr(build, "SAMPLE_EXTRA_BYTES", 200)
+    for first, tokens in (("a" * 100, 1), ("猫" * 100, 4)):
+        documents = [first, "zqzq\n" * 99]
+        tokenizer = build.train_tokenizer(split.Split(documents.__iter__, documents.__iter__, 0), 1000, 300)
+        assert len(tokenizer.encode("zqzq")) == tokens
 
 
 def test_the_name_of_a_special_token_and_half_a_character_stay_text(tmp_path, prepare):

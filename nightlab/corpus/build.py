@@ -22,6 +22,9 @@ from nightlab.text import note
 
 PIECE_CHARS = 100_000  # the pattern's engine overflows its stack on much longer runs of one character
 TASK_CHARS = 1_000_000
+# The trainer keeps each distinct word. In Chinese that is each phrase, at about 150 bytes a character, so its
+# sample also ends after this many bytes beyond each character's first.
+SAMPLE_EXTRA_BYTES = 12_000_000
 BOS = SPECIAL_TOKENS[0]
 
 
@@ -48,9 +51,13 @@ def build_corpus(source: Source, vocabulary: int, folder: Path) -> None:
 
 def train_tokenizer(split: Split, sample_chars: int, vocabulary: int) -> BytePairTokenizer:
     def pieces(advance: Advance) -> Iterator[str]:
+        extra_bytes = 0
         for task in itertools.islice(_tasks(split.training()), sample_chars // TASK_CHARS):
             yield from (piece for text in task for piece in cut_at_lines(text, PIECE_CHARS))
             advance(TASK_CHARS)
+            extra_bytes += sum(len(text.encode()) - len(text) for text in task)
+            if extra_bytes >= SAMPLE_EXTRA_BYTES:
+                return
 
     with progress("Training", min(sample_chars, split.size) + TASK_CHARS) as advance:
         return BytePairTokenizer.train(pieces(advance), vocabulary)

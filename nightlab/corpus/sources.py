@@ -18,7 +18,7 @@ from nightlab.settings import Settings
 TEXT_COLUMN = "text"
 SHARD_NAME = re.compile(r"shard_.*\.parquet", re.IGNORECASE)
 SAMPLE_CHARS = 100_000_000
-OWN_SAMPLE_CHARS = 20_000_000  # text without spaces, such as Chinese, takes the tokenizer's trainer far more memory
+OWN_SAMPLE_CHARS = 20_000_000  # it may hold anything, and the trainer's memory grows with its distinct words
 
 
 @dataclass(frozen=True)
