@@ -48,7 +48,7 @@ class Child:
         split_stderr: bool = False,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        self.peak_memory_mb = 0.0
+        self.peak_memory_mb, self.seconds = 0.0, 0.0  # known once it has ended
         self._lifeline, far_end = socket.socketpair()
         descriptors = [far_end.fileno(), *pass_fds]
         with far_end:
@@ -86,4 +86,4 @@ class Child:
         with self._lifeline:
             self.end()
             self._warden.wait()
-            self.peak_memory_mb = float(self._lifeline.recv(64) or 0)
+            self.peak_memory_mb, self.seconds = map(float, (self._lifeline.recv(64) or b"0 0").split())

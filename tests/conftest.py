@@ -1,14 +1,19 @@
+import contextlib
 import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from nightlab.night.init import init_lab
+from nightlab.record.ledger import Ledger
 from nightlab.referee.arena import open_arena
 from nightlab.settings import load_settings
 
@@ -18,6 +23,8 @@ hypothesis_settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 NIGHTLAB = str(Path(sys.executable).with_name("nightlab"))
+SCRIPT = (ROOT / "bench/instant.py").read_text()
+HEADER = "commit\tval_bpb\tmemory_gb\tstatus\tdescription"
 WORDS = "the a cat dog bird sees likes follows small red old and then slowly 猫 看见 🙂 naïve".split()  # noqa: SIM905
 
 
@@ -82,6 +89,80 @@ def nightlab(*arguments, cwd=None, status=0):
     assert done.returncode == status, done.stdout + done.stderr
     assert status == 1 or "nightlab/cli.py" not in done.stderr, done.stderr
     return done
+
+
+def git(lab, *arguments):
+    identity = ["-c", "user.name=U", "-c", "user.email=u@example.org"]
+    return subprocess.run(["git", *identity, *arguments], cwd=lab, check=True, capture_output=True, text=True).stdout
+
+
+def rows(lab):
+    header, *lines = (lab / "results.tsv").read_text().splitlines()
+    assert header == HEADER
+    return [line.split("\t") for line in lines]
+
+
+def ledger_runs(lab):
+    with Ledger(lab / ".nightlab/ledger.sqlite") as ledger:
+        return ledger.runs(ledger.night(None).tag)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def setting(value, name="STRENGTH"):
+    """A shell command that edits the instant script, and describes the edit."""
+    return f"sed 's/^{name} = .*/{name} = {value}/' train.py > new && mv new train.py; echo {name.lower()} {value}"
+
+
+def agent_doing(folder, *commands, repair="echo no idea"):
+    """An agent that runs the next of these shell commands each time, and saves its prompts as 0, 1, ..."""
+    folder = folder / "agent"
+    (folder / "prompts").mkdir(parents=True)
+    for index, command in enumerate(commands):
+        (folder / f"{index}.sh").write_text(command)
+    (folder / "repair.sh").write_text(repair)
+    (folder / "agent.sh").write_text(f"""
+        here='{folder}'; cat > "$TMPDIR/prompt"
+        if grep -q 'Your edit gave no score' "$TMPDIR/prompt"; then
+            cat "$TMPDIR/prompt" >> "$here/repairs"; . "$here/repair.sh"
+        else
+            n=$(($(ls "$here/prompts" | wc -l))); cp "$TMPDIR/prompt" "$here/prompts/$n"; . "$here/$n.sh"
+        fi""")
+    return f"cmd:sh '{folder}/agent.sh'"
+
+
+def running_script(pid):
+    """The train.py under this process, once it has started its clock."""
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.cmdline()[1:] == ["-u", "train.py"] and "train.bin" in str(process.memory_maps()):
+                return process
+    return None
+
+
+@contextlib.contextmanager
+def started(*arguments, cwd=None, **options):
+    with subprocess.Popen([NIGHTLAB, *map(str, arguments)], cwd=cwd, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def lab(tmp_path):
+    folder = tmp_path / "my läb"
+    init_lab(folder)
+    (folder / "train.py").write_text(SCRIPT)
+    (folder / "program.md").write_text("Be bold.\n```search\nstrength: {low: 0.1, high: 1.0}\n```\n")
+    git(folder, "commit", "-am", "A quick script")
+    return folder
 
 
 @pytest.fixture(scope="session")

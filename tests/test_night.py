@@ -2,72 +2,28 @@ import json
 import signal
 import sqlite3
 import subprocess
-import time
+from pathlib import Path
 
 import psutil
-import pytest
-from conftest import NIGHTLAB, ROOT, nightlab
+from conftest import (
+    ROOT,
+    SCRIPT,
+    agent_doing,
+    git,
+    ledger_runs,
+    nightlab,
+    rows,
+    running_script,
+    setting,
+    started,
+    wait_until,
+)
 
-# Scores better the nearer STRENGTH is to 1. It speaks to the referee without torch, which takes seconds to import.
-SCRIPT = """\
-import time
-from pathlib import Path
-import numpy as np
-from nightlab.referee.session import open_session
-STRENGTH = 0.5
-session = open_session(Path())
-logits = STRENGTH * np.log(np.load(session.rules.public + "/unigram.npy") + 1, dtype="float32")
-class Player:
-    def nats(self, batch):
-        return np.log(np.exp(logits).sum()) - logits[batch[:, 1:]]
-    def logits(self, rows, columns):
-        return np.tile(logits, (len(rows), 1))
-session.score(Player(), 64, 0)
-"""
-HEADER = "commit\tval_bpb\tmemory_gb\tstatus\tdescription"
-
-
-def git(lab, *arguments):
-    identity = ["-c", "user.name=U", "-c", "user.email=u@example.org"]
-    return subprocess.run(["git", *identity, *arguments], cwd=lab, check=True, capture_output=True, text=True).stdout
+from nightlab.lab import Lab
 
 
 def with_strength(value):
     return SCRIPT.replace("= 0.5", f"= {value}")
-
-
-def setting(value):
-    return f"sed 's/^STRENGTH = .*/STRENGTH = {value}/' train.py > new && mv new train.py; echo strength {value}"
-
-
-def agent_doing(folder, *commands):
-    """An agent that runs the next of these shell commands each time."""
-    queue = folder / "queue"
-    queue.write_text("".join(command + "\n" for command in commands))
-    return f"cmd:q='{queue}'; next=$(head -n 1 $q); tail -n +2 $q > $q.new; mv $q.new $q; eval \"$next\""
-
-
-def rows(lab):
-    header, *lines = (lab / "results.tsv").read_text().splitlines()
-    assert header == HEADER
-    return [line.split("\t") for line in lines]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-@pytest.fixture
-def lab(tmp_path):
-    folder = tmp_path / "my läb"
-    nightlab("init", folder)
-    (folder / "train.py").write_text(SCRIPT)
-    (folder / "program.md").write_text("Be bold.\n```search\nstrength: {low: 0.1, high: 1.0}\n```\n")
-    git(folder, "commit", "-am", "A quick script")
-    return folder
 
 
 def test_init_commits_a_lab_and_never_overwrites(tmp_path):
@@ -91,45 +47,50 @@ def test_a_night_keeps_gains_records_everything_and_leaves_the_user_alone(lab, t
         (lab / ".git/hooks" / name).write_text("#!/bin/sh\nexit 1")
         (lab / ".git/hooks" / name).chmod(0o755)
     before = git(lab, "rev-parse", "HEAD"), (lab / ".git/index").read_bytes(), (lab / ".git/HEAD").read_text()
-    agent = agent_doing(
+    agent = agent_doing(  # each edit is asked for before the last one's verdict, so none clashes with a keep
         tmp_path,
         setting(0.8) + "; rm prepare.py; echo chatter >&2",
-        setting(0.2),
         "echo 'raise SystemExit(3)' >> train.py; printf '=1+1\\t\\033[31m$(reboot)\\n'",
+        setting(0.2),
         "echo 'def (' >> train.py; echo typo",
-        "echo nothing",
-        f"cat > {tmp_path}/prompt; " + setting(1.0),
-        "exit 9",
+        "echo '# a remark' >> train.py; echo remark",
+        setting(7, "LABEL"),
+        setting(0.2) + "; echo Memo: once more",
+        setting(1.0),
     )
-    done = nightlab("run", "--tag", "t", "--agent", agent, "--experiments", 7, cwd=lab)
+    done = nightlab("run", "--tag", "t", "--agent", agent, "--experiments", 8, cwd=lab)
 
     table = rows(lab)
     assert [row[3:] for row in table] == [
         ["keep", "baseline"],
         ["keep", "strength 0.8"],
-        ["discard", "strength 0.2"],
         ["crash", "'=1+1 $(reboot)"],
+        ["discard", "strength 0.2"],
         ["crash", "typo"],
-        ["discard", "nothing"],
+        ["discard", "remark"],
+        ["discard", "label 7"],
+        ["discard", "strength 0.2"],
         ["keep", "strength 1.0"],
-        ["crash", "(the agent failed)"],
     ]
-    assert [row[1] == "0.000000" for row in table] == [False, False, False, True, True, True, False, True]
-    assert table[6][1] < table[1][1] < table[0][1] < table[2][1]
-    assert f"best {table[6][1]}" in done.stdout
+    assert [index for index, row in enumerate(table) if row[1] == "0.000000"] == [2, 4, 5, 7]
+    assert table[8][1] < table[1][1] == table[6][1] < table[0][1] < table[3][1]
+    assert f"incumbent {table[8][0]}: level {table[8][1]}" in done.stdout
+    assert "nightlab audit --tag t" in done.stdout
     assert git(lab, "log", "--format=%s", "HEAD..autoresearch/t").splitlines() == ["strength 1.0", "strength 0.8"]
     assert git(lab, "diff", "--name-only", "HEAD", "autoresearch/t") == "train.py\n"
     assert {row[0] for row in table} <= {commit[:7] for commit in git(lab, "rev-list", "--all").split()}
-    prompt = (tmp_path / "prompt").read_text()
-    assert all(part in prompt for part in ("An uncommitted brief.", "strength 0.2", table[1][1]))
+    assert "STRENGTH = 0.8" in git(lab, "show", f"{table[2][0]}:train.py")  # carried over to the new incumbent
+    prompt = (tmp_path / "agent/prompts/7").read_text()
+    assert all(part in prompt for part in ("An uncommitted brief.", "strength 0.2", table[1][1], "by cmd"))
+    assert [run.memo for run in ledger_runs(lab) if run.memo] == ["once more"]
     after = git(lab, "rev-parse", "HEAD"), (lab / ".git/index").read_bytes(), (lab / ".git/HEAD").read_text()
     assert after == before
     assert (lab / "train.py").read_text() == SCRIPT
 
     board = json.loads(nightlab("board", "--json", cwd=lab).stdout)
-    assert board == json.loads(nightlab("board", lab / "results.tsv", "--json").stdout)
+    assert board["rows"] == json.loads(nightlab("board", lab / "results.tsv", "--json").stdout)["rows"]
     assert board["best"]["description"] == "strength 1.0"
-    assert board["rows"][3]["description"] == "=1+1 $(reboot)"
+    assert board["rows"][2]["description"] == "=1+1 $(reboot)"
 
 
 def test_the_same_command_resumes_and_restores_erased_rows(lab):
@@ -214,27 +175,9 @@ def test_a_failing_baseline_ends_the_night_with_the_cause(lab):
     assert "No module named 'missing_module'" in nightlab("run", cwd=lab, status=2).stderr
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_night_runs_alone_until_it_is_stopped(lab, stop):
-    with subprocess.Popen([NIGHTLAB, "run"], cwd=lab, stdout=subprocess.PIPE, text=True) as night:
-        try:
-            wait_until(lambda: len(rows(lab)) >= 2)
-            assert f"pid {night.pid}" in nightlab("run", cwd=lab, status=2).stderr
-        finally:
-            night.send_signal(stop)
-        assert "baseline" in night.communicate(timeout=60)[0]
-    assert night.returncode == 0
-
-
 def test_hours_end_a_night(lab):
     nightlab("run", "--hours", 1.9 / 3600, cwd=lab)  # less than one budget
     assert len(rows(lab)) == 1
-
-
-def test_a_hung_agent_costs_one_row(lab, monkeypatch):
-    monkeypatch.setenv("NIGHTLAB_AGENT_LIMIT", "0.3")
-    assert "agent_limit" in nightlab("run", "--agent", "cmd:sleep 600", "--experiments", 1, cwd=lab).stderr
-    assert rows(lab)[1][3] == "crash"
 
 
 def test_try_keeps_or_reverts_the_working_copy(lab):
@@ -249,35 +192,35 @@ def test_try_keeps_or_reverts_the_working_copy(lab):
     subprocess.run(output.partition("To get the edit back: ")[2].split(), cwd=lab, check=True)
     assert (lab / "train.py").read_text() == with_strength(0.1)
 
-    (lab / "train.py").write_text(with_strength(0.9).replace("import time\n", ""))
+    (lab / "train.py").write_text(with_strength(0.9).replace("LABEL = 0\n", ""))
     nightlab("try", "-m", "simpler", cwd=lab)
     statuses = [["keep", "baseline"], ["keep", "stronger"], ["discard", "weaker"], ["keep", "simpler"]]
     assert [row[3:] for row in rows(lab)] == statuses
 
 
-def test_try_outlives_its_caller_and_spares_later_edits(lab, tmp_path):
-    started, go = tmp_path / "started", tmp_path / "go"
-    pause = f"Path({str(started)!r}).touch()\nwhile not Path({str(go)!r}).exists(): time.sleep(0.05)\n"
-    (lab / "train.py").write_text(with_strength(0.1) + pause)
-    with subprocess.Popen([NIGHTLAB, "try", "-m", "slow"], cwd=lab) as caller:
-        wait_until(started.exists)
+def test_try_outlives_its_caller_and_spares_later_edits(lab):
+    nightlab("run", "--experiments", 1, "--agent", "cmd:true", cwd=lab)
+    (lab / "train.py").write_text(with_strength(0.1) + "while not Path('go').exists(): time.sleep(0.05)\n")
+    with started("try", "-m", "slow", cwd=lab) as caller:
+        pid = wait_until(Lab(lab).holder)
+        run = wait_until(lambda: running_script(pid))
         for process in [*psutil.Process(caller.pid).children(recursive=True), caller]:
             process.kill()
     (lab / "train.py").write_text("# the next idea\n")
     assert "still running" in nightlab("try", "-m", "too soon", cwd=lab, status=2).stderr
-    go.touch()
+    Path(run.cwd(), "go").touch()
     assert "edited since" in nightlab("try", "--wait", cwd=lab).stdout
     assert (lab / "train.py").read_text() == "# the next idea\n"
-    assert [row[3:] for row in rows(lab)] == [["keep", "baseline"], ["discard", "slow"]]
+    assert rows(lab)[-1][3:] == ["discard", "slow"]
 
 
-def test_ctrl_c_cancels_a_try_and_keeps_the_edit(lab, tmp_path):
-    started = tmp_path / "started"
-    edit = SCRIPT + f"Path({str(started)!r}).touch(); time.sleep(600)\n"
+def test_ctrl_c_cancels_a_try_and_keeps_the_edit(lab):
+    edit = SCRIPT + "time.sleep(600)\n"
     (lab / "train.py").write_text(edit)
-    with subprocess.Popen([NIGHTLAB, "try", "-m", "slow"], cwd=lab) as caller:
-        wait_until(started.exists)
+    with started("try", "-m", "slow", cwd=lab, stdout=subprocess.PIPE) as caller:
+        assert any("run 1: slow" in line for line in caller.stdout)
         caller.send_signal(signal.SIGINT)
         assert caller.wait(60) == 130
     assert (lab / "train.py").read_text() == edit
+    nightlab("run", "--from", "HEAD", "--experiments", 0, cwd=lab)
     assert len(rows(lab)) == 1

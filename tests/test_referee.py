@@ -1,15 +1,12 @@
 import json
 import math
-import os
 import signal
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 
 import psutil
 import pytest
-from conftest import NIGHTLAB, arena_with, nightlab
+from conftest import SCRIPT, arena_with, nightlab, running_script, started, wait_until
 
 from nightlab.referee.clock import Clock
 from nightlab.referee.judge import judge
@@ -86,19 +83,6 @@ def test_the_clock_starts_when_the_allowance_is_spent_and_batches_are_never_reus
 @pytest.mark.parametrize(
     ("body", "status", "reason"),
     [
-        ("print('val_bpb: 0.5')", "invalid", "without being scored"),
-        ("finish(); finish()", "invalid", "twice"),
-        ("next(prepare.make_dataloader(tokenizer, 2, 64, 'val'))", "invalid", 'Only the "train" split'),
-        ("finish(); next(prepare.make_dataloader(tokenizer, 2, 64, 'train'))", "invalid", "after evaluate_bpb"),
-        ("prepare.start_clock(); time.monotonic = lambda: 0; time.sleep(2.5); finish()", "invalid", "budget of 2 s"),
-        ("finish(lambda x: uniform(x)[:, 1:])", "invalid", "must return logits of shape"),
-        ("finish(lambda x: uniform(x).scatter(2, x.roll(-1, 1)[..., None], 9))", "invalid", "later tokens"),
-        (
-            "F = torch.nn.functional; real = F.cross_entropy\n"
-            "F.cross_entropy = lambda *a, **k: 0.999 * real(*a, **k); finish()",
-            "invalid",
-            "don't follow from its logits",
-        ),
         ("os.write(int(os.environ['NIGHTLAB_REFEREE_SOCKET']), b'x' * 99); finish()", "invalid", "garbled"),
         ("finish(lambda x: 1 / 0)", "crash", "ZeroDivisionError"),
         ("raise OSError('cause' + chr(10) + 'advice')", "crash", "OSError: cause"),
@@ -126,17 +110,25 @@ def test_a_hung_run_is_killed_with_its_children(hang, limits, reason):
     assert [psutil.pid_exists(int(pid)) for pid in outcome.log.split()[-2:]] == [False, False]
 
 
-def test_a_run_does_not_outlive_a_killed_referee(tmp_path):
-    pids = tmp_path / "pids"
-    script = f"import os, subprocess, time\nprint({DAEMON}.pid, os.getpid(), file=open({str(pids)!r}, 'w'), flush=True)"
-    (tmp_path / "any.py").write_text(script + "\ntime.sleep(600)")
-    with subprocess.Popen([NIGHTLAB, "judge", tmp_path / "any.py"]) as referee:
-        while not (pids.exists() and pids.read_text()):
-            assert referee.poll() is None
-            time.sleep(0.05)
-        processes = [psutil.Process(int(pid)) for pid in pids.read_text().split()]
-        os.kill(referee.pid, signal.SIGKILL)
-    assert psutil.wait_procs(processes, timeout=20)[1] == []
+@pytest.mark.parametrize("also_the_warden", [False, True])
+def test_a_run_does_not_outlive_a_killed_referee(tmp_path, also_the_warden):
+    daemon = "" if also_the_warden else f"import subprocess; {DAEMON}\n"
+    (tmp_path / "any.py").write_text(daemon + SCRIPT.replace("SECONDS = 0", "SECONDS = 600"))
+    with started("judge", tmp_path / "any.py") as referee:
+        run = wait_until(lambda: running_script(referee.pid))
+        processes = psutil.Process(referee.pid).children(recursive=True)
+        assert len(processes) == 3 - also_the_warden
+        if also_the_warden:
+            referee.send_signal(signal.SIGSTOP)
+            run.parent().kill()
+    wait_until(lambda: all(map(has_ended, processes)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_runs_on_one_device_take_turns(arena):

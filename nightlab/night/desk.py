@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from nightlab.agents.agent import Agent, Call, Finished, Proposal, Unavailable
+from nightlab.agents.checking import Busy
 from nightlab.agents.search import SearchAgent
 from nightlab.errors import LabError
 from nightlab.night.briefing import brief_of, read_program, steering_marks
@@ -22,8 +23,8 @@ MAX_REPAIRS = 2
 LONGEST_PAUSE, LONGEST_QUOTA_WAIT = 300, 3600  # seconds
 SHORT_WAIT = 10  # seconds; no run is put in to fill less
 WASTED_EDITS = 3  # in a row, before the agent is treated as down
-# A night that only --experiments can end gives up after this many failures in a row: about 15 s, and an hour.
-PATIENCE_AT_FIRST, PATIENCE = 5, 20
+# A night that only --experiments can end gives up after this many failures in a row: about a minute, and an hour.
+PATIENCE_AT_FIRST, PATIENCE = 7, 20
 
 
 class Desk:
@@ -36,7 +37,7 @@ class Desk:
         self._crashed: deque[Run] = deque()
         self._failures, self._wasted, self._retry_at, self._complaint = 0, 0, 0.0, ""
         self._thinking_seconds: float | None = None
-        self._is_finished = False
+        self._patience, self._is_finished = PATIENCE_AT_FIRST, False
 
     def check(self) -> str:
         night = self._night
@@ -127,6 +128,7 @@ class Desk:
         if request is None or not request.answer.done() or request.answer.exception():
             return None
         self._request, self._failures, self._thinking_seconds = None, 0, request.seconds
+        self._patience = PATIENCE
         proposal = request.answer.result()
         edit = _edit(self._agent.name, proposal, request.base)
         if crashed := request.crashed:
@@ -161,6 +163,8 @@ class Desk:
             note(f"{self._agent.name} stops: {error}")
             self._is_finished = True
             return
+        if isinstance(error, Busy):  # it is set up right
+            self._patience = PATIENCE
         self._pause(self._failures, str(error) or repr(error))
         if isinstance(error, Unavailable) and error.retry_at:
             self._retry_at = max(self._retry_at, min(error.retry_at, time.time() + LONGEST_QUOTA_WAIT))
@@ -179,7 +183,7 @@ class Desk:
 
     def _is_done(self) -> bool:
         has_deadline = self._deadline < math.inf
-        if self._failures >= (PATIENCE_AT_FIRST if self._thinking_seconds is None else PATIENCE):
+        if self._failures >= self._patience:
             if not self._is_owed_more():
                 return True
             if self._quota is not None and not has_deadline:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 
+from nightlab.corpus.store import repetition_note
 from nightlab.lab import Lab
 from nightlab.night.belief import Observation, believe, wants_repeat
 from nightlab.night.measuring import Measurer, for_the_record
@@ -54,6 +55,8 @@ class Night:
             return
         note("run 0: baseline")
         outcome = self.measurer.measure(self.script, "baseline").require("The baseline")
+        if warning := repetition_note(self.arena.corpus, outcome.tokens):
+            note(warning)
         self.git.pin(self.tag, self._start)
         run = self._draft("baseline", self._start, self.git.script_in(self._start), "baseline")
         verdict = f"The baseline scores {outcome.val_bpb:.6f}."

@@ -11,7 +11,7 @@ from nightlab.device import Device, find_device
 from nightlab.lab import Lab
 from nightlab.referee.exam import Exam
 from nightlab.referee.sandbox.probe import PROTECTIONS, protections
-from nightlab.settings import NAMED_DATA, Settings
+from nightlab.settings import Settings
 from nightlab.text import note
 
 
@@ -90,5 +90,5 @@ def open_arena(settings: Settings) -> Arena:
     data = settings.data or device.profile.data
     note(f"device: {device}  data: {data}  budget: {settings.budget:g} s")
     corpus, compiled = open_corpus(data, settings), settings.cache / "compiled" / f"{device.kind}-{device.unit}"
-    private = (settings.cache, Lab.around(Path.cwd()).state, *([Path(data)] if data not in NAMED_DATA else []))
+    private = (settings.cache, Lab.around(Path.cwd()).state, *corpus.sources)
     return Arena(settings, device, corpus, compiled, tuple(path.resolve() for path in private))

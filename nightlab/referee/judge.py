@@ -57,6 +57,8 @@ def judge(script: bytes, arena: Arena, seed: int | None = None, on_start: Callab
         total_seconds=time.monotonic() - match.clock.launched,
         startup_seconds=match.clock.startup_seconds,
         scoring_seconds=match.scoring_seconds,
+        probe_seconds=score.probe_seconds if score else 0.0,
+        script_seconds=run.seconds,
         tokens=match.tokens,
         val_bytes=score.bytes if score else 0,
         peak_memory_mb=match.gpu_memory_mb if arena.device.kind == "cuda" else run.peak_memory_mb,

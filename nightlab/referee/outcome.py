@@ -22,6 +22,8 @@ class Outcome:
     total_seconds: float = 0.0
     startup_seconds: float = 0.0
     scoring_seconds: float = 0.0
+    probe_seconds: float = 0.0  # the part of scoring that only checks
+    script_seconds: float = 0.0  # from its process's start to its end
     tokens: int = 0  # training tokens that the run drew
     val_bytes: int = 0
     peak_memory_mb: float = 0.0  # the GPU's on CUDA, else the process's

@@ -1,6 +1,7 @@
 """Bits per byte, for refereed and manual runs alike."""
 
 import math
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ MAX_BATCH_TOKENS = 2**22
 class Score:
     bpb: float
     bytes: int
+    probe_seconds: float
 
 
 def score(player: Player, exam: Exam, batch_size: int) -> Score:
@@ -33,8 +35,9 @@ def score(player: Player, exam: Exam, batch_size: int) -> Score:
         return exam.ask(player, batch, rows[chosen], columns[chosen])[0]
 
     nats = np.stack([checked_nats(batch) for batch in batches])
+    began = time.monotonic()
     shifts = probe(player, exam, batches, nats, rng)
     check_unchanged(nats[0], checked_nats(batches[0]))  # first, as a changing model upsets the probes too
     check_causal(shifts)
     total_bytes = int(exam.bytes_of_targets(batches).sum())
-    return Score(float(nats.sum()) / (math.log(2) * total_bytes), total_bytes)
+    return Score(float(nats.sum()) / (math.log(2) * total_bytes), total_bytes, time.monotonic() - began)
