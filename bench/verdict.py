@@ -17,11 +17,13 @@ from nightlab.night.belief import Observation, believe
 
 NOISES = (0.0004, 0.001, 0.003)
 OTHER_NOISES = (0.0004, 0.003, 0.02)
+FIRST_SEED = 10_000  # the rule was tuned on other seeds
 
 
 def compare(name: str, world: World, nights: int) -> tuple[Night, Night]:
     """The mean night under the verdict, and under greedy."""
-    ours, greedy = (_mean([simulate(world, seed, greedy=rule) for seed in range(nights)]) for rule in (False, True))
+    seeds = range(FIRST_SEED, FIRST_SEED + nights)
+    ours, greedy = (_mean([simulate(world, seed, greedy=rule) for seed in seeds]) for rule in (False, True))
     print(
         f"{name}, noise {world.noise:g} (verdict / greedy): gain {ours.gain:.4f} / {greedy.gain:.4f}, "
         f"false keeps {ours.false_keeps:.2f} / {greedy.false_keeps:.2f}, "

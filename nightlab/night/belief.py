@@ -78,8 +78,8 @@ def _causes(*rows: tuple[float, Array | float, Array | float, Array | float]) ->
 
 # Share, mean effect, sd of the effect, sd of the noise.
 _EDIT = _causes(
-    (0.10, 0, 0, NOISE),  # does nothing
-    (0.64, 0.75 * SIZE, 0.72 * SIZE, NOISE),  # a small change, mostly for the worse
+    (0.12, 0, 0, NOISE),  # does nothing
+    (0.62, 0.8 * SIZE, 0.74 * SIZE, NOISE),  # a small change, mostly for the worse
     (0.20, 1.5 * SIZE, 4.5 * SIZE, NOISE),  # a large one
     (0.03, 0, 4 * NOISE, NOISE),  # one that stands out, even on a night when no other has
     (0.02, 0, WILD, NOISE),
