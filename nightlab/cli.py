@@ -173,19 +173,45 @@ def judge(
     raise typer.Exit(outcome.status != "ok")
 
 
-@app.command()
-def board(
-    file: Annotated[Path | None, Argument(exists=True, dir_okay=False)] = None,
-    tag: OtherNight = None,
-    as_json: Json = False,
-) -> None:
-    """Show the leaderboard of this lab, or of any results.tsv."""
-    from nightlab.record.board import Board
+Results = Annotated[Path | None, Argument(exists=True, dir_okay=False, help="Any results.tsv, in place of this lab.")]
+Noise = Annotated[float | None, Option(help="Mark the keeps within this many bpb. A night has measured its own.")]
 
-    if file and tag:
-        raise LabError("Give either a file or --tag.")
-    shown = Board.of_file(file) if file else Board.of_lab(Lab.around(Path.cwd()), tag)
+
+@app.command()
+def board(file: Results = None, tag: OtherNight = None, noise: Noise = None, as_json: Json = False) -> None:
+    """Show the leaderboard of this lab, or of any results.tsv."""
+    from nightlab.record.board import Board, source_of
+
+    lab = Lab.around(Path.cwd())
+    source = source_of(lab, file, tag)
+    shown = Board.of_file(source, noise) if isinstance(source, Path) else Board.of_lab(lab, source, noise)
     print(shown.as_json() if as_json else shown.as_text())
+
+
+@app.command()
+def report(
+    file: Results = None,
+    page: Annotated[Path | None, Option("--output", "-o", metavar="PAGE", help="In place of report.html.")] = None,
+    tag: OtherNight = None,
+    noise: Noise = None,
+) -> None:
+    """Write one offline HTML page about a night or any results.tsv, and progress.png beside it."""
+    from nightlab.night.morning import write_report
+
+    for path in write_report(Lab.around(Path.cwd()), file, tag, page, noise):
+        print(printable(f"Wrote {path}"))
+
+
+@app.command()
+def show(
+    name: Annotated[str, Argument(metavar="ID", help="The run's number on the board, or the start of its commit.")],
+    tag: OtherNight = None,
+    whole_log: Annotated[bool, Option("--log", help="Print all of the log that was kept.")] = False,
+) -> None:
+    """Show one run: its verdict, diff, curve and log."""
+    from nightlab.night.morning import show_run
+
+    print(show_run(Lab.around(Path.cwd()), name, tag, whole_log))
 
 
 def main() -> None:
