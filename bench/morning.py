@@ -37,9 +37,9 @@ def made_up_night(lab: Lab, ledger: Ledger, count: int) -> Iterator[Run]:
     night = NightRecord(TAG, {"budget": "300"}, {}, "builtin", git.script_in(start))
     level, best = 1.0, ""
     for number, commit in enumerate([start, *_commits(git, start, count - 1)]):
-        effect = rng.gauss(0.002, 0.002) if number else 0
-        is_kept, crashes = effect < -NOISE / 2 or not number, number > 0 and rng.random() < 0.03
+        effect = rng.gauss(0.002, 0.0015) if number else 0
         score = level + effect + rng.gauss(0, NOISE)
+        is_kept, crashes = score < level - NOISE or not number, number > 0 and rng.random() < 0.03
         change = score - level if number else None
         level += effect if is_kept and not crashes else 0
         run = Run(

@@ -48,7 +48,7 @@ def allowances(runs: Sequence[Run]) -> list[Allowance]:
 def entry_of(run: Run, outcome: dict[str, Any], diff: str, allowance: Allowance) -> bytes:
     """Holds nothing that a later run can change, so it can be remembered."""
     log, most = printable(outcome.get("log", "")[-2 * allowance.characters - 1 :]).strip("\n"), allowance.characters
-    curve = [point for point in outcome.get("curve", []) if math.isfinite(point[1])]
+    curve = outcome.get("curve", [])
     stride = math.ceil(len(curve) / allowance.points) if curve and allowance.points else None
     return _json(
         {

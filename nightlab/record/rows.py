@@ -62,7 +62,7 @@ class Layout:
                 raise ValueError("it holds totals or units, not a run.")
         if description.startswith(GUARDED_FORMULAS):
             description = description[1:]
-        status = (status or "").lower()
+        status = (status or "").lower().rstrip(".")
         return Row(commit, val_bpb, STATUSES.get(status, status), description)
 
     def records(self, lines: list[str], at: int) -> Iterator[tuple[int, list[str]]]:

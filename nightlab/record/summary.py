@@ -45,16 +45,15 @@ def summarize_night(board: Board, dollars: float) -> Summary:
     last = board.runs[-1]
     start, seconds = last.level + last.gain, running_seconds(board.runs)
     if board.kept_changes:
-        gain = f"{abs(last.gain):.4f} ± {last.gain_sd:.4f}" if last.gain_sd >= 5e-5 else f"{abs(last.gain):.6f}"
-        headline = f"val_bpb {'fell' if last.gain > 0 else 'rose'} by {gain}"
+        headline = f"val_bpb {'fell' if last.gain > 0 else 'rose'} by {_give_or_take(abs(last.gain), last.gain_sd)}"
         doubt = "" if abs(last.gain) > 2 * last.gain_sd else " That could be noise alone."
         detail = (
-            f"From {start:.4f} to {last.level:.4f} ({-last.gain / start:+.2%}).{doubt} These are the night's estimates "
-            "from all of its runs, give or take one standard deviation."
+            f"From {start:.4f} to {last.level:.4f} ({-last.gain / start:+.2%}).{doubt} "
+            "Estimated from all of the night's runs; ± is one standard deviation."
         )
     else:
         headline = "No change was kept"
-        detail = f"The baseline stands at {last.level:.4f} ± {last.level_sd:.4f}."
+        detail = f"The baseline stands at {_give_or_take(last.level, last.level_sd)}."
     trained = sum(run.training_seconds for run in board.runs if run.status != "disturbed")
     audit = f"and {duration(board.audit.seconds)} for the audit" if board.audit else "stops left out"
     figures = [
@@ -77,24 +76,29 @@ def summarize_file(board: Board) -> Summary:
     if end is None or end >= start:
         return Summary("No kept run beat the baseline", "A results file holds no audit, hours or cost.", figures)
     # The difference between two runs is noisier than one by the root of two.
-    margin = "" if board.noise is None else f" ± {board.noise * 2**0.5:.4f}"
+    gain = f"{start - end:.4g}" if board.noise is None else _give_or_take(start - end, board.noise * 2**0.5)
     doubt = "Give --noise to see which keeps may be luck." if board.noise is None else "The ± follows from --noise."
     detail = (
         f"From {start:.4f} to {end:.4f} ({end / start - 1:+.2%}). These are single runs, and the lowest of many "
         f"tends to be lucky. {doubt} A results file holds no audit, hours or cost."
     )
     figures.insert(1, Figure("Best", f"{end:.6f}", "the lowest score that was kept", "good"))
-    return Summary(f"val_bpb fell by {start - end:.4f}{margin}", detail, figures)
+    return Summary(f"val_bpb fell by {gain}", detail, figures)
+
+
+def _give_or_take(value: float, margin: float) -> str:
+    decimals = 4 if margin >= 2e-4 else 6
+    return f"{value:.{decimals}f} ± {margin:.{decimals}f}"
 
 
 def _audit(board: Board) -> Figure:
     if (audit := board.audit) is None:
         return Figure("Audit", "None yet", "run nightlab audit" if board.kept_changes else "nothing to test")
-    remark = f"{finding_of(audit)}: test split, {len(audit.best)} seeds each, 95% interval"
+    remark = f"It {finding_of(audit)}. On the test split, with {len(audit.best)} seeds each; ± is the 95% interval."
     if not audit.commit.startswith(board.rows[board.keeps[-1]].commit):
-        remark += f". It tested {audit.commit[:7]}, before the last keep"
+        remark += f" It tested {audit.commit[:7]}, before the last keep."
     tone = "" if abs(audit.gain) <= audit.margin else "good" if audit.gain > 0 else "bad"
-    return Figure("Audited gain", f"{audit.gain:.4f} ± {audit.margin:.4f}", remark, tone)
+    return Figure("Audited gain", _give_or_take(audit.gain, audit.margin), remark, tone)
 
 
 def _tally(board: Board) -> Figure:
