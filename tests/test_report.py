@@ -241,7 +241,7 @@ def test_a_long_night_has_a_light_page(tmp_path, browser):
     with opened(browser, path) as tab:
         expect(tab.locator("tr.row")).to_have_count(600)
         tab.locator("tr.row").nth(7).click()
-        for told in ("# edit 7", "step 00599", f"nightlab show {runs[7].commit[:7]} --log"):
+        for told in ("# edit 7", "step 00599", f"nightlab show {runs[7].commit[:7]} --tag {TAG} --log"):
             expect(tab.locator(".opened")).to_contain_text(told)
 
 

@@ -103,7 +103,7 @@ def render(
 ) -> bytes:
     progress = Progress.of(board)
     overview = {
-        "isNight": bool(board.runs),
+        "night": board.runs[0].tag if board.runs else None,
         "numbered": [run.id for run in experiments(board.runs)] or list(range(len(board.rows))),
         "changesKept": list(board.kept_changes),
         "withinNoise": sorted(board.within_noise),

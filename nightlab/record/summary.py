@@ -94,7 +94,7 @@ def _give_or_take(value: float, margin: float) -> str:
 def _audit(board: Board) -> Figure:
     if (audit := board.audit) is None:
         return Figure("Audit", "None yet", "run nightlab audit" if board.kept_changes else "nothing to test")
-    remark = f"It {finding_of(audit)}. On the test split, with {len(audit.best)} seeds each; ± is the 95% interval."
+    remark = f"It {finding_of(audit)}. On the test split, with {len(audit.best)} seeds each and a 95% interval."
     if not audit.commit.startswith(board.rows[board.keeps[-1]].commit):
         remark += f" It tested {audit.commit[:7]}, before the last keep."
     tone = "" if abs(audit.gain) <= audit.margin else "good" if audit.gain > 0 else "bad"

@@ -19,6 +19,7 @@ const fixed = (score) => (score ? score.toFixed(6) : "–");
 const signed = (change) => (change === null ? "" : (change < 0 ? "−" : "+") + Math.abs(change).toFixed(6));
 const quiet = (text, name = "p") => text && html(name, { class: "quiet" }, text);
 const hasCurve = (run) => run?.curve?.length > 1;
+const showCommand = (run) => `nightlab show ${run.commit} --tag ${overview.night}`;
 const reveal = (section) => (find(section).hidden = false);
 
 function diffOf(run) {
@@ -26,7 +27,7 @@ function diffOf(run) {
   const lines = run.diff.split("\n").map((line) => html("span", { class: kinds[line[0]] ?? "" }, line || " "));
   return [
     run.diff && html("pre", { class: "diff" }, ...lines),
-    quiet(run.isDiffCut && `The diff is cut short. For all of it: nightlab show ${run.commit}`),
+    quiet(run.isDiffCut && `The diff is cut short. For all of it: ${showCommand(run)}`),
   ];
 }
 
@@ -40,12 +41,12 @@ function curveOf(run) {
 function logOf(run) {
   const log = html("pre", { class: "log" }, html("span", {}, run.log));
   requestAnimationFrame(() => (log.scrollTop = log.scrollHeight));
-  const more = run.status === "repeat" || run.status === "disturbed" ? "" : `. For more: nightlab show ${run.commit} --log`;
+  const more = run.status === "repeat" || run.status === "disturbed" ? "" : `. For more: ${showCommand(run)} --log`;
   return [html("h3", {}, run.isLogCut ? `End of the log${more}` : "Log"), run.log && log];
 }
 
 function detailOf(run) {
-  if (!overview.isNight) return html("div", { class: "detail" }, quiet(`Commit ${run.commit || "unknown"}. A results file holds no diff or log.`));
+  if (!overview.night) return html("div", { class: "detail" }, quiet(`Commit ${run.commit || "unknown"}. A results file holds no diff or log.`));
   const crashed = byId.get(run.repairs);
   return html("div", { class: "detail" },
     html("p", {}, run.verdict),
@@ -80,13 +81,13 @@ function keptChange(run, isOpen) {
     html("span", { class: run.isWithinNoise || run.change >= 0 ? "" : "gain" }, signed(run.change)),
   ];
   const details = html("details", {}, html("summary", {}, ...line));
-  const body = () => (overview.isNight ? html("div", { class: "detail" }, quiet(run.verdict), ...diffOf(run)) : detailOf(run));
+  const body = () => (overview.night ? html("div", { class: "detail" }, quiet(run.verdict), ...diffOf(run)) : detailOf(run));
   details.addEventListener("toggle", () => details.append(body()), { once: true });
   details.open = isOpen;
   return details;
 }
 
-const table = { key: "order", direction: 1, hidden: new Set(overview.isNight ? ["repeat", "disturbed", "repaired"] : []) };
+const table = { key: "order", direction: 1, hidden: new Set(overview.night ? ["repeat", "disturbed", "repaired"] : []) };
 const search = find("#runs input"), rows = new Map();
 
 function rowOf(run) {
@@ -98,7 +99,7 @@ function rowOf(run) {
     cell("score", fixed(run.score)),
     cell("change", signed(run.change)),
     cell("description", html("button", { "aria-expanded": false }, run.description, quiet(run.repairs && " (repaired)", "span"))),
-    overview.isNight && cell("proposer", run.proposer),
+    overview.night && cell("proposer", run.proposer),
     cell("commit", run.commit));
   row.onclick = () => toggle(run);
   rows.set(run, row);
@@ -170,7 +171,7 @@ if (overview.progress) {
 }
 const kept = overview.changesKept.map((number) => numbered[number]);
 if (kept.length) {
-  const largest = overview.isNight ? [...kept].sort((a, b) => a.change - b.change).slice(0, MOST_OPEN) : [];
+  const largest = overview.night ? [...kept].sort((a, b) => a.change - b.change).slice(0, MOST_OPEN) : [];
   fill(find("#kept .list"), find("#kept .more"), kept, (run) => keptChange(run, largest.includes(run)));
   reveal("#kept");
 }
