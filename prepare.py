@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -20,6 +21,7 @@ from nightlab.errors import reporting_errors
 from nightlab.referee.player import Model, ModelPlayer, inputs_and_targets
 from nightlab.referee.seeds import impose_seed
 from nightlab.referee.session import RefereedSession, open_session
+from nightlab.referee.weights import save_weights
 
 with reporting_errors():
     _session = open_session(Path(__file__).parent)
@@ -71,13 +73,17 @@ def log_loss(loss: float) -> None:
 
 
 def evaluate_bpb(model: Model, tokenizer: Tokenizer, batch_size: int) -> float:
-    """Stops the clock and returns bits per byte on the validation split. `model(inputs)` gives logits."""
+    """Stops the clock and returns bits per byte on the validation split. `model(inputs)` gives logits.
+
+    If it is a torch.nn.Module and the run is kept, its state_dict is saved for `nightlab sample`.
+    """
     _synchronize()
     if isinstance(model, torch.nn.Module):
         model.eval()
     gpu_memory_mb = torch.cuda.max_memory_allocated() / 2**20 if DEVICE.type == "cuda" else 0.0
     player = ModelPlayer(model, tokenizer.get_vocab_size(), DEVICE)
-    return _session.score(player, int(batch_size), gpu_memory_mb)
+    save = partial(save_weights, model, (int(batch_size), MAX_SEQ_LEN), DEVICE)
+    return _session.score(player, int(batch_size), gpu_memory_mb, save)
 
 
 def _synchronize() -> None:

@@ -28,4 +28,4 @@ class Player:
         return np.tile(logits, (len(rows), 1))
 
 
-session.score(Player(), 64, 0)
+session.score(Player(), 64, 0, save=lambda path: None)

@@ -56,11 +56,12 @@ def steady(effects: list[float], nights: int) -> list[bool]:
     ]
 
 
-def rough(effects: list[float], nights: int) -> bool:
-    world = World(effects, 0.0, slow_share=0.05, lucky_share=0.01, drift=0.0003)
-    pairs = [compare("Outliers and drift", replace(world, noise=noise), nights) for noise in NOISES]
-    ratios = [ours.gain / greedy.gain for ours, greedy in pairs]
-    return report("True gain with both, over greedy's", ratios, least=1.0)
+def rough(effects: list[float], nights: int) -> list[bool]:
+    world, met = World(effects, 0.0, slow_share=0.05, lucky_share=0.01, drift=0.0003), []
+    for noise in NOISES:
+        ours, greedy = compare("Outliers and drift", replace(world, noise=noise), nights)
+        met.append(report("  true gain, over greedy's", [ours.gain / greedy.gain], least=1.0))
+    return met
 
 
 def speed(runs: int) -> bool:
@@ -83,7 +84,7 @@ def main() -> int:
     parser.add_argument("--nights", type=int, default=1000)
     args = parser.parse_args()
     effects = read_effects(args.log)
-    met = [*steady(effects, args.nights), rough(effects, args.nights), speed(1_000), speed(10_000)]
+    met = [*steady(effects, args.nights), *rough(effects, args.nights), speed(1_000), speed(10_000)]
     for path in args.others:
         for noise in OTHER_NOISES:
             compare(path.name, World(read_effects(path), noise), max(1, args.nights // 5))

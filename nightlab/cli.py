@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,23 +26,24 @@ app = typer.Typer(
 )
 
 Budget = Annotated[float | None, Option(help="Seconds of training for each run.")]
-Data = Annotated[str | None, Option(help="builtin, climbmix, tinystories, or a path to parquet files.")]
+Data = Annotated[str | None, Option(help="builtin, climbmix, tinystories, or a file or folder of your own.")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda or mps.")]
-Seed = Annotated[int | None, Option(help="One seed for every run, in place of a fresh one each.")]
+Seed = Annotated[int | None, Option(help="The first seed, in place of a random one.")]
 Cache = Annotated[Path | None, Option(help="The folder for prepared data and compiled code.")]
 Tag = Annotated[str | None, Option(help="The night's name. Its branch is autoresearch/<tag>.")]
+Agent = Annotated[str | None, Option(help="search, claude, codex, chat or cmd:COMMAND.")]
 Sandbox = Annotated[str | None, Option(help="on or off.")]
 OtherNight = Annotated[str | None, Option(help="A night other than the latest.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 JUDGED = ("status", "val_bpb", "reason", "training_seconds", "total_seconds", "tokens", "val_bytes")
 
 
-def _lab_and_settings(context: typer.Context) -> tuple[Lab, "Settings"]:
+def _lab_and_settings(context: typer.Context, **fixed: object) -> tuple[Lab, "Settings"]:
     """A command's flags override the settings of the same name."""
     from nightlab.settings import load_settings
 
     lab = Lab.around(Path.cwd())
-    return lab, load_settings(lab.root, **context.params)
+    return lab, load_settings(lab.root, **context.params, **fixed)
 
 
 @app.command()
@@ -58,7 +60,7 @@ def run(
     context: typer.Context,
     tag: Tag = None,
     origin: Annotated[str | None, Option("--from", metavar="REF", help="The commit to start from.")] = None,
-    agent: Annotated[str | None, Option(help="search, claude, codex, chat or cmd:COMMAND.")] = None,
+    agent: Agent = None,
     model: Annotated[str | None, Option(help="The agent's model.")] = None,
     experiments: Annotated[int | None, Option(min=0, help="Stop at this many proposals under the tag.")] = None,
     hours: Annotated[float | None, Option(min=0, help="End by then, with an audit.")] = None,
@@ -212,6 +214,47 @@ def show(
     from nightlab.night.morning import show_run
 
     print(show_run(Lab.around(Path.cwd()), name, tag, whole_log))
+
+
+@app.command()
+def sample(
+    context: typer.Context,
+    prompt: Annotated[str, Argument()] = "",
+    tokens: Annotated[int, Option(min=1, max=10**6, help="The most tokens to write.")] = 200,
+    temperature: Annotated[float, Option(min=0, max=100, help="0 always takes the likeliest token.")] = 0.8,
+    tag: OtherNight = None,
+    manual: Annotated[bool, Option("--manual", help="Use the model of the last `python train.py`.")] = False,
+    seed: Seed = None,
+    cache: Cache = None,
+    sandbox: Sandbox = None,
+) -> None:
+    """Stream text from the best kept model."""
+    from nightlab.night.models import find_model
+    from nightlab.referee.sampling import sample as sample_model
+
+    if math.isnan(temperature):
+        raise LabError("--temperature must be a number.")
+    lab, settings = _lab_and_settings(context, data="builtin")  # it reads none, so the lab's may be gone
+    unshown = prompt = prompt.encode(errors="replace").decode()
+    for piece in sample_model(*find_model(lab, tag, manual), settings, prompt, tokens, temperature):
+        print(printable(unshown + piece), end="", flush=True)
+        unshown = ""
+    print(printable(unshown))
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    agent: Agent = None,
+    data: Data = None,
+    device: Device = None,
+    cache: Cache = None,
+    sandbox: Sandbox = None,
+) -> None:
+    """Try the device, sandbox, attention kernel, compiler, data and agent, and say how to fix what fails."""
+    from nightlab.doctor import Doctor
+
+    raise typer.Exit(not Doctor(*_lab_and_settings(context)).examine())
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Small jobs on files."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import shutil
@@ -11,14 +12,19 @@ from pathlib import Path
 def write_atomically(path: Path, content: bytes) -> None:
     """An interruption leaves the old content or the new."""
     path = path.resolve()
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    if path.exists():
-        partial.chmod(path.stat().st_mode)
-    partial.replace(path)
+    partial, folder = path.with_name(f".{path.name}.partial"), os.open(path.parent, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # a network file system may not lock folders
+            fcntl.flock(folder, fcntl.LOCK_EX)  # writers share the partial file
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            partial.chmod(path.stat().st_mode)
+        partial.replace(path)
+    finally:
+        os.close(folder)
 
 
 def sha256_of(path: Path) -> str:

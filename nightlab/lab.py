@@ -48,9 +48,24 @@ class Lab:
     def live(self) -> Path:
         return self.state / "live.json"
 
-    def make_state(self) -> None:
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def models(self) -> Path:
+        return self.state / "models"
+
+    @property
+    def manual_model(self) -> Path:
+        return self.models / "manual"
+
+    def check_is_lab(self) -> None:
         if not self.script.is_file():
             raise LabError(f"{self.root} is not a lab: it has no train.py. Make one with `nightlab init DIR`.")
+
+    def make_state(self) -> None:
+        self.check_is_lab()
         self.state.mkdir(exist_ok=True)
         write_atomically(self.state / ".gitignore", b"*\n")
 

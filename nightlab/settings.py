@@ -2,16 +2,20 @@
 
 import difflib
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from nightlab.decoding import read_text
 from nightlab.errors import LabError
-from nightlab.text import read_text
 
 NAMED_DATA = ("builtin", "climbmix", "tinystories")
+NAMED_AGENTS = ("search", "claude", "codex", "chat")
+SWITCH = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
 FORMAT_VERSION = 1
 
 
@@ -60,18 +64,34 @@ def load_settings(lab: Path, **flags: object) -> Settings:
         if flags.get(name) is not None:
             given[name] = (flags[name], "--" + name.replace("_", "-"), Path.cwd())
     try:
-        return Settings(**{name: _normal(name, value, base) for name, (value, _, base) in given.items()})
+        settings = Settings(**{name: _normal(name, value, base) for name, (value, _, base) in given.items()})
     except ValidationError as error:
         problem = error.errors()[0]
-        value, origin, _ = given[str(problem["loc"][0])]
-        raise LabError(f"{origin} is {value!r}: {problem['msg'].lower()}.") from None
+        value, origin, _ = given[name := str(problem["loc"][0])]
+        choices = [each for each in get_args(Settings.model_fields[name].annotation) if isinstance(each, str)]
+        raise LabError(f"{origin} is {value!r}: {problem['msg'].lower()}.{_nearest(value, choices)}") from None
+    if (agent := settings.agent.strip().lower()) not in NAMED_AGENTS and not re.match(r"cmd\s*:", agent):
+        advice = f"Choose {', '.join(NAMED_AGENTS)} or cmd:COMMAND.{_nearest(agent, NAMED_AGENTS)}"
+        raise LabError(f"{given['agent'][1]}: there is no agent {settings.agent!r}. {advice}")
+    if settings.data and settings.data not in NAMED_DATA and not (path := Path(settings.data)).exists():
+        value, origin, _ = given["data"]
+        choices = [*NAMED_DATA, *(each.name for each in path.parent.glob("*"))]
+        raise LabError(f"{origin} is {value!r}, and there is no {path}.{_nearest(path.name, choices)}")
+    return settings
+
+
+def _nearest(value: object, choices: Iterable[str], likeness: float = 0.5) -> str:
+    close = difflib.get_close_matches(str(value).lower(), list(choices), n=1, cutoff=likeness)
+    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def _normal(name: str, value: object, base: Path) -> Any:
     """Names in any letter case, and paths that mean the same from any folder."""
     if not isinstance(value, str | Path) or not value:
         return value
-    if name in ("device", "sandbox") or (name == "data" and str(value).lower() in NAMED_DATA):
+    if name == "sandbox":
+        return SWITCH.get(str(value).lower(), str(value).lower())
+    if name == "device" or (name == "data" and str(value).lower() in NAMED_DATA):
         return str(value).lower()
     return str((base / Path(value).expanduser()).resolve()) if name in ("data", "cache") else value
 
@@ -92,8 +112,7 @@ def _read_file(file: Path) -> dict[str, object]:
     for key, node in tree.value:
         name, where = str(key.value).lower().replace("-", "_"), f"{file}, line {key.start_mark.line + 1}"
         if name not in Settings.model_fields:
-            nearest = difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0)[0]
-            raise LabError(f"{where}: there is no setting {key.value!r}. Did you mean {nearest!r}?")
+            raise LabError(f"{where}: there is no setting {key.value!r}.{_nearest(name, Settings.model_fields, 0)}")
         if name in values:
             raise LabError(f"{where}: {name} is set twice.")
         if not isinstance(node, yaml.ScalarNode):

@@ -6,20 +6,8 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
-from nightlab.errors import LabError
-
 ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def read_text(path: Path) -> str:
-    """A file that a person may have saved in any encoding."""
-    from charset_normalizer import from_path
-
-    decoded = from_path(path, cp_isolation=["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]).best()
-    if decoded is None:
-        raise LabError(f"{path} is not text in an encoding that nightlab reads. Save it as UTF-8.")
-    return str(decoded)
 
 
 def printable(text: str) -> str:

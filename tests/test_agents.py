@@ -233,7 +233,7 @@ def test_a_block_changes_only_its_own_line(tails, newline, at):
 
 
 def test_an_unknown_agent_is_refused(agent):
-    with pytest.raises(LabError, match="There is no agent 'gemini'"):
+    with pytest.raises(LabError, match="there is no agent 'gemini'"):
         agent("gemini")
 
 

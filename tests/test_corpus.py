@@ -149,5 +149,5 @@ def test_bad_files_are_named(tmp_path):
     for name, message in (("a.parquet", "no column named `text`. It has: body"), ("b.parquet", "b.parquet")):
         with pytest.raises(LabError, match=message):
             arena_with(data=tmp_path / name)
-    with pytest.raises(LabError, match="There is no"):
+    with pytest.raises(LabError, match="there is no"):
         arena_with(data="climbmax")

@@ -21,10 +21,10 @@ from test_corpus import splits
 
 from nightlab.corpus import build, cache, finding, split, tables
 from nightlab.corpus.cutting import cut_into_documents
-from nightlab.corpus.decoding import SAMPLE_BYTES
 from nightlab.corpus.finding import Finder
 from nightlab.corpus.reading import own_documents
 from nightlab.corpus.store import open_corpus, repetition_note, unigram_counts
+from nightlab.decoding import SAMPLE_BYTES
 from nightlab.errors import LabError
 from nightlab.settings import Settings
 

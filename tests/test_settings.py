@@ -26,6 +26,7 @@ def test_lab_yaml_shows_every_default(tmp_path):
 
 def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
     (tmp_path / "lab.yaml").write_text("budget: 10\nseed: 010\ncontext: 32\ndata: texts")
+    (tmp_path / "texts").mkdir()
     monkeypatch.setenv("NIGHTLAB_BUDGET", "20")
     monkeypatch.setenv("NIGHTLAB_CONTEXT", "64")
     settings = load_settings(tmp_path, budget=30, context=None)
@@ -36,6 +37,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "lab.yaml").write_bytes("Budget: 7\r\n\r\ndevice: CPU\r\ndata: données\r\n".encode(encoding))
+    (tmp_path / "données").mkdir()
     settings = load_settings(tmp_path)
     assert (settings.budget, settings.device, settings.data) == (7, "cpu", str(tmp_path / "données"))
 
@@ -45,6 +47,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     [
         ("budgte: 3", r"lab.yaml, line 1: there is no setting 'budgte'. Did you mean 'budget'"),
         ("budget: soon", r"budget in .*lab.yaml is 'soon'"),
+        ("device: cdua", r"device in .*lab.yaml is 'cdua'.* Did you mean 'cuda'"),
+        ("agent: cluade", r"agent in .*lab.yaml: there is no agent 'cluade'.* Did you mean 'claude'"),
+        ("data: tinystory", r"data in .*lab.yaml is 'tinystory'.* Did you mean 'tinystories'"),
+        ("sandbox: of", r"sandbox in .*lab.yaml is 'of'.* Did you mean 'off'"),
         ("budget: -1", "greater than 0"),
         ("budget: nan", "finite"),
         ("budget: 1\nbudget: 2", "set twice"),

@@ -1,4 +1,4 @@
-"""The agent that the settings name."""
+"""The agent that the settings name. They have checked the name."""
 
 from nightlab.agents.agent import Agent
 from nightlab.agents.claude import ClaudeAgent
@@ -6,13 +6,12 @@ from nightlab.agents.codex import CodexAgent
 from nightlab.agents.command import CommandAgent
 from nightlab.agents.redaction import Redacted
 from nightlab.agents.workshop import Workshop
-from nightlab.errors import LabError
 from nightlab.settings import Settings
 
 
 def make_agent(settings: Settings, workshop: Workshop) -> Agent:
-    kind, colon, command = settings.agent.partition(":")
-    match kind.strip().lower() + colon:
+    kind, _, command = settings.agent.partition(":")
+    match kind.strip().lower():
         case "search":
             from nightlab.agents.search import SearchAgent  # Optuna is slow to import
 
@@ -25,6 +24,4 @@ def make_agent(settings: Settings, workshop: Workshop) -> Agent:
             from nightlab.agents.chat import ChatAgent  # and so is openai
 
             return Redacted(ChatAgent(settings))
-        case "cmd:":
-            return Redacted(CommandAgent(command, settings, workshop))
-    raise LabError(f"There is no agent {kind + colon!r}. Choose search, claude, codex, chat or cmd:COMMAND.")
+    return Redacted(CommandAgent(command, settings, workshop))

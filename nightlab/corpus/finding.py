@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightlab.corpus.cache import stamp
-from nightlab.corpus.decoding import encoding_of
 from nightlab.corpus.ignoring import git_ignored
+from nightlab.decoding import encoding_of
 from nightlab.errors import LabError
 
 MAX_DEPTH = 100
 MAX_FILES = 2_000_000
-LAB_FILES = {"lab.yaml", "train.py", "prepare.py", "program.md", "results.tsv", "run.log"}
+LAB_FILES = {"lab.yaml", "train.py", "prepare.py", "program.md", "results.tsv", "run.log", "report.html"}
 PARQUET = "parquet"
 
 

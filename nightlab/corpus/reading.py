@@ -6,10 +6,10 @@ from functools import partial
 from typing import BinaryIO
 
 from nightlab.corpus.cutting import cut_into_documents
-from nightlab.corpus.decoding import as_text, unzipped
 from nightlab.corpus.finding import PARQUET, Finder, TextFile, suffix_of
 from nightlab.corpus.progress import progress
 from nightlab.corpus.tables import NoTextColumn, csv_cells, is_jsonl, jsonl_cells, parquet_cells
+from nightlab.decoding import as_text, unzipped
 from nightlab.errors import LabError
 from nightlab.text import note
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nightlab.corpus.decoding import unzipped
 from nightlab.corpus.tables import parquet_cells
+from nightlab.decoding import unzipped
 
 HELD_OUT_ONE_IN = 20
 LEAST_HELD_OUT = 2  # one to validate and one to test

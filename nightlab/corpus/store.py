@@ -27,12 +27,8 @@ class Corpus:
     name: str
     folder: Path
     digest: str  # of the tokens and the tokenizer
+    public: Path  # what a run may read at any time: the tokenizer and the unigram counts
     sources: tuple[Path, ...] = ()  # the user's file or folder, then what its links lead to outside it
-
-    @property
-    def public(self) -> Path:
-        """What a run may read at any time: the tokenizer and the unigram counts."""
-        return self.folder / "public"
 
     @property
     def train_file(self) -> Path:
@@ -55,7 +51,7 @@ def open_corpus(data: str, settings: Settings) -> Corpus:
     corpora.mkdir(parents=True, exist_ok=True)
     with FileLock(corpora / f"{family}.lock"):
         digests = cached_folder(folder, partial(build_corpus, source, settings.vocabulary))
-        corpus = Corpus(data, folder, _short_hash(digests), source.paths)
+        corpus = Corpus(data, folder, _short_hash(digests), folder / "public", source.paths)
         claim(folder, corpus)
         for older in {path.with_suffix("") for path in corpora.glob(f"{family}-*")} - {folder}:
             remove_unclaimed(older)

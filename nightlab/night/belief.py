@@ -7,7 +7,7 @@ unknown, so one Kalman filter runs for each guess at the three, weighted by how 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import pairwise, product
 from typing import Literal
 
 import numpy as np
@@ -23,6 +23,7 @@ DRY_SPELL = 40  # discards in a row that cast doubt on the level
 REPEAT_EVERY = 100  # so that the window always holds a repeat
 SURPRISE = 3.0  # noises from the level, past which a repeat is itself repeated
 MAX_REPEATS_IN_A_ROW = 4
+DOUBTED_NOISE, ENOUGH_REPEATS = 5, 6  # times the spread of the repeats; and how many of them settle it
 WILD = 1.0  # bpb; the spread of runs that blow up
 
 
@@ -156,6 +157,8 @@ def wants_repeat(history: Sequence[Observation]) -> bool:
     if len(history) >= MAX_REPEATS_IN_A_ROW and all(run.kind == "repeat" for run in history[-MAX_REPEATS_IN_A_ROW:]):
         return False
     belief, last = believe(history), history[-1]
+    if _is_noise_in_doubt(history, belief.noise):
+        return True
     if last.kind == "repeat":
         return abs(last.val_bpb - belief.level) > SURPRISE * belief.noise
     if all(run.kind == "discard" for run in history[-DRY_SPELL:]):
@@ -163,8 +166,20 @@ def wants_repeat(history: Sequence[Observation]) -> bool:
     return all(run.kind != "repeat" for run in history[-REPEAT_EVERY:])
 
 
-def chance_of_gain(belief: Belief, val_bpb: float, least: float) -> float:
-    """The probability that an edit with this score truly lowers the level by more than `least`."""
+def _is_noise_in_doubt(history: Sequence[Observation], noise: float) -> bool:
+    """Large effects can pass for noise, and only repeats tell the two apart."""
+    own = (run for run in history[-WINDOW:] if run.kind != "discard")
+    gaps = [after.val_bpb - before.val_bpb for before, after in pairwise(own) if after.kind == "repeat"]
+    spread = math.hypot(*gaps) / math.sqrt(2 * len(gaps) or 1)
+    return 0 < len(gaps) < ENOUGH_REPEATS and noise > DOUBTED_NOISE * max(spread, 1e-5)
+
+
+def odds_of_gain(belief: Belief, val_bpb: float, least: float) -> tuple[float, float]:
+    """The chance that an edit with this score truly lowers the level by more than `least`, and the chance needed.
+
+    That is one half, except on a machine that clearly drifts. There the level is never well known and caution
+    costs real gains, so the bar falls with the gain to be expected.
+    """
     filters = belief.filters
     miss, spread, likelihood = _explain(_EDIT, val_bpb, filters.level, filters.var + _DRIFT_VAR)
     weight = filters.weight * likelihood
@@ -173,7 +188,10 @@ def chance_of_gain(belief: Belief, val_bpb: float, least: float) -> float:
     margin = -least - _EDIT.effect[edits] - trust * miss[edits]
     sds = margin / np.sqrt(_EDIT.effect_var[edits] * (1 - trust))
     chance = (1 + np.tanh(0.85 * sds)) / 2  # the normal distribution function, to within 0.01
-    return float((weight[edits] * chance).sum() / weight.sum())
+    expected_noises = float((weight[edits] * margin).sum() / weight.sum()) / belief.noise
+    drifting = max(0.0, 2 * float(filters.weight @ (DRIFT > 0.1 * NOISE)) - 1)
+    needed = min(max(0.5 - drifting * expected_noises, 0.0), 1.0)
+    return float((weight[edits] * chance).sum() / weight.sum()), needed
 
 
 def _follow(runs: Sequence[Observation]) -> _Filters:

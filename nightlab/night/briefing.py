@@ -5,11 +5,11 @@ from pathlib import Path
 
 from nightlab.agents.agent import Brief, LastRun, Repair, Trial
 from nightlab.agents.workshop import Workshop
+from nightlab.decoding import read_text
 from nightlab.errors import LabError
 from nightlab.night.night import Night
 from nightlab.record.ledger import Run
 from nightlab.referee.sandbox.launch import hiding
-from nightlab.text import read_text
 
 MAX_NOTES, MAX_NOTE_BYTES = 100, 2**20
 

@@ -12,6 +12,7 @@ from nightlab.lab import Lab
 from nightlab.night.audit import FEWEST_SEEDS, SEEDS, audit, audit_seconds
 from nightlab.night.background import staying_awake
 from nightlab.night.loop import run_night
+from nightlab.night.morning import Reporter
 from nightlab.night.night import Night, open_night
 from nightlab.night.opening import check_comparable
 from nightlab.night.repository import Repository, restore_command
@@ -36,6 +37,8 @@ def run(
             raise KeyboardInterrupt
         night.publish()
         say("\n" + Board.of_night(night.ledger, night.tag).as_text() + "\n")
+        if page := night.reporter.finish():
+            say(f"The report: {page}")
         if _has_gained(night) and night.incumbent.commit not in [a.commit for a in night.ledger.audits(night.tag)]:
             minutes = math.ceil(audit_seconds(night.runs, night.script, SEEDS) / 60)
             command = f"nightlab audit --tag {shlex.quote(night.tag)}"
@@ -56,6 +59,7 @@ def audit_night(lab: Lab, settings: Settings, tag: str | None, seeds: int) -> Au
         note(f"Auditing night {night.tag} on {seeds} seeds each, in about {minutes} min.")
         result = audit(runs, git, arena, seeds)
         ledger.add_audit(night.tag, result)
+        Reporter(lab, git, ledger, night.tag).finish()
         return result
 
 

@@ -8,7 +8,7 @@ from nightlab.record.results import render
 from nightlab.template import TEMPLATE
 
 COPIED = ("train.py", "prepare.py", "program.md", "lab.yaml")
-IGNORED = b".nightlab/\n.venv/\n__pycache__/\nrun.log\n"
+IGNORED = b".nightlab/\n.venv/\n__pycache__/\nrun.log\nreport.html\nprogress.png\n"
 
 
 def init_lab(folder: Path) -> None:

@@ -5,7 +5,6 @@ import time
 from contextlib import closing
 
 from nightlab.agents.choice import make_agent
-from nightlab.errors import LabError
 from nightlab.night.audit import FEWEST_SEEDS, SEEDS, audit_seconds
 from nightlab.night.background import staying_awake, ticking
 from nightlab.night.briefing import workshop_of
@@ -20,7 +19,7 @@ def run_night(night: Night, experiments: int | None, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     agent = make_agent(night.arena.settings, workshop_of(night))
     if agent.name != "search":
-        _require_sandbox(night)
+        night.arena.require_sandbox()
     desk = Desk(night, agent, experiments, deadline)
     note(f"agent: {agent.name}. {desk.check()}")
 
@@ -49,11 +48,3 @@ def _time_needed(night: Night, whole_night: float) -> float:
     usual, least = (audit_seconds(night.runs, night.script, seeds) for seeds in (SEEDS, FEWEST_SEEDS))
     audit = usual if usual <= whole_night / 4 else least if least <= 0.7 * whole_night else 0
     return max(slowest, night.arena.settings.budget) + audit
-
-
-def _require_sandbox(night: Night) -> None:
-    if night.arena.settings.sandbox == "on" and not {"reading", "writing"} <= set(night.arena.protections):
-        raise LabError(
-            "This machine can't confine a run's files (Linux needs Landlock, from 5.13), so the code that an agent "
-            "writes could read and change all of yours. To accept that, pass --sandbox off."
-        )

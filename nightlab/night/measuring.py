@@ -9,7 +9,7 @@ from dataclasses import replace
 from nightlab.errors import LabError
 from nightlab.record.live import Training
 from nightlab.referee.arena import Arena
-from nightlab.referee.judge import judge
+from nightlab.referee.judge import Keeper, judge
 from nightlab.referee.match import Match
 from nightlab.referee.outcome import Outcome
 from nightlab.text import note
@@ -27,16 +27,20 @@ class Measurer:
         self._current: tuple[str, Match] | None = None
 
     def measure(
-        self, script: bytes, description: str, set_aside: Callable[[Outcome, str], None] = lambda _, why: note(why)
+        self,
+        script: bytes,
+        description: str,
+        set_aside: Callable[[Outcome, str], None] = lambda _, why: note(why),
+        keeper: Keeper | None = None,
     ) -> Outcome:
         for _ in range(RERUNS):
             usual = statistics.median_high(self._shares_lost)
-            outcome = self._judge(script, description)
+            outcome = self._judge(script, description, keeper)
             if outcome.lost_seconds <= max(TOLERATED_SECONDS, (usual + TOLERATED_SHARE) * outcome.training_seconds):
                 return outcome
             why = f"A pause or another program took {outcome.lost_seconds:.1f} s from it, so it runs again."
             set_aside(outcome, why)
-        return self._judge(script, description)
+        return self._judge(script, description, keeper)
 
     def training(self) -> Training | None:
         """For another thread to show."""
@@ -46,14 +50,14 @@ class Measurer:
         stage = "scoring" if match.clock.stopped else "training" if match.clock.started else "starting"
         return Training(description, stage, match.clock.training_seconds, match.clock.budget, _thinned(match.curve))
 
-    def _judge(self, script: bytes, description: str) -> Outcome:
+    def _judge(self, script: bytes, description: str, keeper: Keeper | None) -> Outcome:
         def follow(match: Match) -> None:
             self._current = description, match
 
         settings, self._count = self._arena.settings, self._count + 1
         seed = None if settings.seed is None else (settings.seed + self._count - 1) % 2**32
         try:
-            outcome = judge(script, self._arena, seed, follow)
+            outcome = judge(script, self._arena, seed, follow, keeper)
         finally:
             self._current = None
         if outcome.status != "ok" and shutil.disk_usage(settings.cache).free < FULL_DISK:

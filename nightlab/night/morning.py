@@ -19,7 +19,7 @@ from nightlab.record.summary import summarize_file, summarize_night
 from nightlab.referee.sandbox.probe import PROTECTIONS
 from nightlab.text import note, one_line
 
-PAGE, PICTURE = "report.html", "progress.png"
+PAGE, PICTURE = Lab(Path()).report.name, "progress.png"
 DIFFS_AT_ONCE = 200
 NO_DIFF = "(Git no longer has this commit.)"
 

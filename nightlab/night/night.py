@@ -1,15 +1,19 @@
 """One night's state, and the steps that change it: commit, referee, verdict, record."""
 
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 from nightlab.corpus.store import repetition_note
 from nightlab.lab import Lab
 from nightlab.night.belief import Observation, believe, wants_repeat
 from nightlab.night.measuring import Measurer, for_the_record
+from nightlab.night.models import model_folder, remove_surpassed
+from nightlab.night.morning import Reporter
 from nightlab.night.opening import Opening, branch_of, check_tag, choose_opening, incumbent_of
 from nightlab.night.repository import Repository
 from nightlab.night.screen import meaning_of, screen
@@ -17,6 +21,8 @@ from nightlab.night.verdict import Verdict, count_lines, decide
 from nightlab.record.ledger import Edit, Ledger, Run, experiments
 from nightlab.record.results import write_results
 from nightlab.referee.arena import Arena, open_arena
+from nightlab.referee.checkpoint import save_checkpoint
+from nightlab.referee.judge import Keeper
 from nightlab.referee.outcome import Outcome
 from nightlab.settings import Settings
 from nightlab.text import note, one_line
@@ -34,6 +40,7 @@ class Night:
         others = [n for n in ledger.nights() if n.fingerprint == arena.fingerprint and n.tag != self.tag]
         self.earlier_runs = [run for night in reversed(others) for run in ledger.runs(night.tag)]
         self.measurer = Measurer(arena, first_run=len(self.runs))
+        self.reporter = Reporter(lab, git, ledger, self.tag)
 
     @property
     def incumbent(self) -> Run:
@@ -54,7 +61,8 @@ class Night:
             self.publish()
             return
         note("run 0: baseline")
-        outcome = self.measurer.measure(self.script, "baseline").require("The baseline")
+        keeper = Keeper(lambda _: True, partial(self._save_model, self.script, self._start))
+        outcome = self.measurer.measure(self.script, "baseline", keeper=keeper).require("The baseline")
         if warning := repetition_note(self.arena.corpus, outcome.tokens):
             note(warning)
         self.git.pin(self.tag, self._start)
@@ -92,8 +100,11 @@ class Night:
         tried = [*(each for each in self.earlier_runs if each.status == "discard"), *self.runs]
         outcome, verdict = None, None if is_try else screen(script, run.meaning, best, tried)
         if verdict is None:
-            outcome = self.measurer.measure(script, description, partial(self._set_aside, run))
-            verdict = self._weigh(script, outcome)
+            added_lines, price = count_lines(script) - count_lines(self.script), self.arena.settings.line_price
+            weigh = partial(decide, _observations(self.runs), added_lines=added_lines, line_price=price)
+            keeper = Keeper(lambda score: weigh(score).status == "keep", partial(self._save_model, script, commit))
+            outcome = self.measurer.measure(script, description, partial(self._set_aside, run), keeper)
+            verdict = Verdict("crash", outcome.why_no_score) if outcome.val_bpb is None else weigh(outcome.val_bpb)
         return self._add(replace(run, status=verdict.status, verdict=verdict.explanation), outcome, not is_try)
 
     def publish(self) -> None:
@@ -101,12 +112,11 @@ class Night:
         if obstacle := self.git.advance(branch, best):
             note(f"The branch {branch} stays where it is, as {obstacle}. The best commit is {best[:7]}.")
         write_results(self.lab.results, self.runs, self.lab.state / "archive")
+        self.reporter.update()
 
-    def _weigh(self, script: bytes, outcome: Outcome) -> Verdict:
-        if outcome.val_bpb is None:
-            return Verdict("crash", outcome.why_no_score)
-        added_lines = count_lines(script) - count_lines(self.script)
-        return decide(_observations(self.runs), outcome.val_bpb, added_lines, self.arena.settings.line_price)
+    def _save_model(self, script: bytes, commit: str, weights: Path) -> None:
+        folder = model_folder(self.lab, self._record, commit)
+        save_checkpoint(folder, script, commit, self.arena, partial(shutil.move, weights))
 
     def _failures(self) -> list[Run]:
         """The runs that were trained since the last score."""
@@ -139,6 +149,8 @@ class Night:
         told = asdict(for_the_record(outcome)) if outcome else {}
         self.runs.append(self.ledger.add(self._record, run, told, settles))
         self.publish()
+        if run.status == "keep":
+            remove_surpassed(self.lab, self.ledger, self._record)
         note(f"  {run.status} {run.commit[:7]}  {run.verdict}")
         return self.runs[-1]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import hypot
 from typing import Literal
 
-from nightlab.night.belief import Observation, believe, chance_of_gain, check_score
+from nightlab.night.belief import Observation, believe, check_score, odds_of_gain
 
 CREEP = 2.0  # noises above the night's lowest level, past which nothing is a tie
 
@@ -38,9 +38,9 @@ def decide(history: Sequence[Observation], val_bpb: float, added_lines: int, lin
     cost = max(added_lines, 0) * line_price
     scores = f"{val_bpb:.6f} against the incumbent's {belief.level:.6f} ({change:+.6f}, noise {belief.noise:.6f})"
     price = f" above the {cost:.6f} charged for {_lines(added_lines)} more" if cost else ""
-    chance = chance_of_gain(belief, val_bpb, cost) if change < 0 else 0.0
-    odds = f"the chance of a real gain{price} is {chance:.0%}"
-    if chance > 0.5:
+    chance, needed = odds_of_gain(belief, val_bpb, cost) if change < 0 else (0.0, 1.0)
+    odds = f"the chance of a real gain{price} is {chance:.0%}, where {needed:.0%} is needed"
+    if chance > needed:
         return Verdict("keep", f"Lower: {scores}, and {odds}.")
     if added_lines < 0 and change <= hypot(belief.noise, belief.level_sd):
         ceiling = _lowest_level(history) + CREEP * belief.noise
@@ -48,7 +48,7 @@ def decide(history: Sequence[Observation], val_bpb: float, added_lines: int, lin
             return Verdict("keep", f"A tie with {_lines(-added_lines)} fewer: {scores}.")
         return Verdict("discard", f"A tie, but above the {ceiling:.6f} to which ties may raise the score: {scores}.")
     if change < 0:
-        return Verdict("discard", f"Not clearly lower: {scores}, and {odds}, no better than even.")
+        return Verdict("discard", f"Not clearly lower: {scores}, and {odds}.")
     return Verdict("discard", f"No lower: {scores}.")
 
 

@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from nightlab.decoding import read_text
 from nightlab.errors import LabError
 from nightlab.record.results import COLUMNS, FORMULA_STARTS
-from nightlab.text import note, read_text
+from nightlab.text import note
 
 MAX_FILE_BYTES = 2**28
 NAMES = {  # the likeliest first

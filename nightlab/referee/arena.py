@@ -8,6 +8,7 @@ from typing import Literal
 from nightlab.corpus.store import Corpus, open_corpus, unigram_counts
 from nightlab.corpus.tokenizer import BytePairTokenizer
 from nightlab.device import Device, find_device
+from nightlab.errors import LabError
 from nightlab.lab import Lab
 from nightlab.referee.exam import Exam
 from nightlab.referee.sandbox.probe import PROTECTIONS, protections
@@ -65,6 +66,13 @@ class Arena:
         kept = self.settings.model_dump(include={"budget", "vocabulary", "num_shards", "text_column"})
         return kept | {"data": self.corpus.name, "context": self.context, "device": self.device.kind}
 
+    def require_sandbox(self) -> None:
+        if self.settings.sandbox == "on" and not {"reading", "writing"} <= set(self.protections):
+            raise LabError(
+                "This machine can't confine a run's files (Linux needs Landlock, from 5.13), so the code that an "
+                "agent writes could read and change all of yours. To accept that, pass --sandbox off."
+            )
+
     def describe_sandbox(self) -> str:
         if self.settings.sandbox == "off":
             return "sandbox: off"
@@ -89,6 +97,10 @@ def open_arena(settings: Settings) -> Arena:
     device = find_device(settings.device)
     data = settings.data or device.profile.data
     note(f"device: {device}  data: {data}  budget: {settings.budget:g} s")
-    corpus, compiled = open_corpus(data, settings), settings.cache / "compiled" / f"{device.kind}-{device.unit}"
-    private = (settings.cache, Lab.around(Path.cwd()).state, *corpus.sources)
+    return make_arena(settings, device, open_corpus(data, settings))
+
+
+def make_arena(settings: Settings, device: Device, corpus: Corpus) -> Arena:
+    compiled, lab = settings.cache / "compiled" / f"{device.kind}-{device.unit}", Lab.around(Path.cwd())
+    private = (settings.cache, lab.state, lab.report, *corpus.sources)
     return Arena(settings, device, corpus, compiled, tuple(path.resolve() for path in private))

@@ -1,51 +1,47 @@
 """Runs one script in a fresh folder, and says how it did."""
 
-import os
-import shutil
 import signal
-import socket
-import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from nightlab.device import take_turn
-from nightlab.files import remove_tree
-from nightlab.lab import Lab
 from nightlab.process import Child
 from nightlab.referee.arena import Arena
-from nightlab.referee.compile_cache import CompileCache
-from nightlab.referee.kernels import fetch_kernels
+from nightlab.referee.checkpoint import WEIGHTS
+from nightlab.referee.launching import launch
 from nightlab.referee.match import Match
 from nightlab.referee.monitor import Monitor
 from nightlab.referee.outcome import Foul, Outcome, Status
-from nightlab.referee.sandbox.launch import confining
-from nightlab.referee.sandbox.policy import run_environment, run_policy
-from nightlab.referee.wire import CHANNEL_VARIABLE, Channel
-from nightlab.template import TEMPLATE
 from nightlab.text import last_lines, one_line
 
 
-def judge(script: bytes, arena: Arena, seed: int | None = None, on_start: Callable[[Match], object] = id) -> Outcome:
+@dataclass(frozen=True)
+class Keeper:
+    """Weights can be gigabytes, so a run saves them only once its score is known to be wanted."""
+
+    wants: Callable[[float], bool]
+    take: Callable[[Path], object]
+
+
+def judge(
+    script: bytes,
+    arena: Arena,
+    seed: int | None = None,
+    on_start: Callable[[Match], object] = id,
+    keeper: Keeper | None = None,
+) -> Outcome:
     """`on_start` is handed the match, to follow it from another thread."""
     rules = arena.rules(seed)
-    with ExitStack() as stack:
-        stack.callback(take_turn(arena.device).release)
-        cache = stack.enter_context(CompileCache(arena.compiled))
-        folder = stack.enter_context(_fresh_folder(Path(f"{cache.folder}.run")))
-        (folder / "train.py").write_bytes(script)
-        shutil.copy(TEMPLATE / "prepare.py", folder)
-        launcher, env = _surroundings(script, arena, folder, cache)
-        ours, theirs = map(stack.enter_context, socket.socketpair())
-        match = Match(Channel(ours), arena, rules, cache.seal)
+    with launch(script, arena) as launched:
+        run, folders = launched.process, [launched.folder, launched.cache.folder]
+        match = Match(launched.channel, arena, rules, launched.cache.seal, keeper.wants if keeper else lambda _: False)
         on_start(match)
-        env[CHANNEL_VARIABLE] = str(theirs.fileno())
-        command = [*launcher, sys.executable, "-u", "train.py"]
-        run = stack.enter_context(Child(command, folder, env, pass_fds=[theirs.fileno()]))
-        theirs.close()
-        monitor = stack.enter_context(Monitor(run, match.clock, [folder, cache.folder], arena.settings))
-        status, reason = _supervise(match, run)
+        with Monitor(run, match.clock, folders, arena.settings) as monitor:
+            status, reason = _supervise(match, run)
+        weights = launched.folder / WEIGHTS
+        if keeper and match.is_wanted and status == "ok" and weights.is_file() and not weights.is_symlink():
+            keeper.take(weights)
     if monitor.excess:
         status, reason = "crash", monitor.excess
     score = match.score if status == "ok" else None
@@ -68,32 +64,6 @@ def judge(script: bytes, arena: Arena, seed: int | None = None, on_start: Callab
         curve=match.curve,
         log=run.log.text(),
     )
-
-
-@contextmanager
-def _fresh_folder(folder: Path) -> Iterator[Path]:
-    """Always the same one, so that what a killed supervisor leaves is removed by the next."""
-    remove_tree(folder)
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        remove_tree(folder)
-
-
-def _surroundings(script: bytes, arena: Arena, folder: Path, cache: CompileCache) -> tuple[list[str], dict[str, str]]:
-    """The words that go before the run's command, and its environment."""
-    ours = arena.environment | cache.environment
-    if arena.settings.sandbox == "off":
-        return [], {**os.environ, **ours}
-    kernels, uses_cuda = arena.settings.cache / "kernels", arena.device.kind == "cuda"
-    if uses_cuda:
-        fetch_kernels(script, kernels)
-    lab = Lab.around(Path.cwd())  # it may lie in a system folder, such as /usr/src/app
-    hidden = [*arena.private, *([lab.root] if lab.script.exists() else [])]
-    policy = run_policy([arena.corpus.public, kernels], [folder, cache.folder], hidden, uses_cuda)
-    offline = {"KERNELS_CACHE": str(kernels), "HF_HUB_OFFLINE": "1"}
-    return confining(policy), run_environment(os.environ, folder) | ours | offline
 
 
 def _supervise(match: Match, run: Child) -> tuple[Status, str]:

@@ -21,10 +21,15 @@ ONLY_TRAIN = 'Only the "train" split can be loaded. Held-out text is reached thr
 
 
 class Match:
-    def __init__(self, channel: Channel, arena: Arena, rules: Rules, seal: Callable[[], None]) -> None:
-        """`seal` is called before the run sees any text beyond its warm-up allowance."""
+    def __init__(
+        self, channel: Channel, arena: Arena, rules: Rules, seal: Callable[[], None], wants: Callable[[float], bool]
+    ) -> None:
+        """`seal` is called before the run sees any text beyond its warm-up allowance. `wants` is asked
+        whether a score's weights should be saved.
+        """
         self.clock = Clock(rules.budget, arena.device.profile.step_tokens)
         self.score: Score | None = None
+        self.is_wanted, self._wants = False, wants
         self.tokens = 0
         self.gpu_memory_mb = 0.0
         self.scoring_seconds = 0.0
@@ -109,7 +114,8 @@ class Match:
         first, *others = player.seconds
         self.clock.check_late_work(first - player.idle_seconds - 3 * statistics.median(others))
         self.scoring_seconds = time.monotonic() - began
-        self._channel.send("scored", bpb=self.score.bpb)
+        self.is_wanted = self._wants(self.score.bpb)
+        self._channel.send("scored", bpb=self.score.bpb, save=self.is_wanted)
 
 
 def warm_up_batch(tokens: Tokens, drawn: int, rows: int, length: int) -> Tokens:

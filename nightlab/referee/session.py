@@ -1,34 +1,57 @@
 """A run's link to its data, clock and score: through the referee, or directly in a manual run."""
 
+import contextlib
 import os
 import socket
+import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nightlab.corpus.batches import batches
 from nightlab.corpus.store import Tokens, map_tokens
 from nightlab.device import take_turn
+from nightlab.errors import LabError
+from nightlab.lab import Lab
 from nightlab.referee.arena import Rules, open_arena
+from nightlab.referee.checkpoint import WEIGHTS, save_checkpoint
 from nightlab.referee.exam import Player
 from nightlab.referee.match import ONLY_TRAIN
 from nightlab.referee.outcome import Foul
 from nightlab.referee.scoring import score
 from nightlab.referee.wire import CHANNEL_VARIABLE, Channel
+from nightlab.text import note
+
+Saver = Callable[[Path], None]  # writes the model's weights
 
 
 class Session(ABC):
     rules: Rules
     _started: float | None = None
+
+    def elapsed(self) -> float:
+        return 0.0 if self._started is None else time.monotonic() - self._started
+
+    @abstractmethod
+    def start_clock(self) -> None: ...
+
+    @abstractmethod
+    def batches(self, rows: int, length: int, split: str) -> Iterator[tuple[Tokens, int]]: ...
+
+    @abstractmethod
+    def tell(self, kind: str, **fields: float) -> None: ...
+
+    @abstractmethod
+    def score(self, player: Player, batch_size: int, gpu_memory_mb: float, save: Saver) -> float: ...
+
+
+class TrainingSession(Session):
     _tokens: Tokens
 
     def start_clock(self) -> None:
         if self._started is None:
             self._tokens, self._started = self._start()
-
-    def elapsed(self) -> float:
-        return 0.0 if self._started is None else time.monotonic() - self._started
 
     def batches(self, rows: int, length: int, split: str) -> Iterator[tuple[Tokens, int]]:
         if split != "train":
@@ -44,12 +67,6 @@ class Session(ABC):
             yield batch, epoch
 
     @abstractmethod
-    def tell(self, kind: str, **fields: float) -> None: ...
-
-    @abstractmethod
-    def score(self, player: Player, batch_size: int, gpu_memory_mb: float) -> float: ...
-
-    @abstractmethod
     def _start(self) -> tuple[Tokens, float]:
         """The training tokens, and when the clock started."""
 
@@ -57,17 +74,14 @@ class Session(ABC):
     def _warm_up_batch(self, rows: int, length: int) -> Tokens | None: ...
 
 
-class RefereedSession(Session):
-    def __init__(self, descriptor: int) -> None:
-        os.set_inheritable(descriptor, False)
-        # A copy, so that the referee hears us hang up when the process ends and not during its clean-up.
-        self._channel = Channel(socket.socket(fileno=os.dup(descriptor)))
-        self.rules = Rules(**self._channel.receive().fields)
+class RefereedSession(TrainingSession):
+    def __init__(self, channel: Channel, rules: Rules) -> None:
+        self._channel, self.rules, self._folder = channel, rules, Path.cwd()
 
     def tell(self, kind: str, **fields: float) -> None:
         self._channel.send(kind, None, **fields)
 
-    def score(self, player: Player, batch_size: int, gpu_memory_mb: float) -> float:
+    def score(self, player: Player, batch_size: int, gpu_memory_mb: float, save: Saver) -> float:
         self.tell("score", batch_size=batch_size, gpu_memory_mb=gpu_memory_mb)
         while (question := self._channel.receive()).kind != "scored":
             try:
@@ -77,6 +91,12 @@ class RefereedSession(Session):
                 self._channel.send("foul", reason=str(foul))
                 raise
             self._channel.send("answer", answer, idle=getattr(player, "idle_seconds", 0))
+        if question.fields["save"]:
+            try:
+                save(self._folder / WEIGHTS)
+            except (LabError, OSError) as error:
+                note(f"The model was not saved: {error}")
+                (self._folder / WEIGHTS).unlink(missing_ok=True)
         return float(question.fields["bpb"])
 
     def _start(self) -> tuple[Tokens, float]:
@@ -90,13 +110,15 @@ class RefereedSession(Session):
         return reply.array if reply.kind == "batch" else None
 
 
-class ManualSession(Session):
+class ManualSession(TrainingSession):
     """Nobody enforces the budget here, but the data and the scoring code are the referee's."""
 
-    def __init__(self, lab: Path) -> None:
+    def __init__(self, lab: Lab) -> None:
         from nightlab.settings import load_settings
 
-        self._arena = open_arena(load_settings(lab))
+        script = Path(sys.argv[0])
+        self._lab, self._script = lab, script.read_bytes() if script.is_file() else b""  # as it is before any edit
+        self._arena = open_arena(load_settings(lab.root))
         self._turn = take_turn(self._arena.device)  # held until the process ends
         self.rules = self._arena.rules()
         # Its own cache, since nothing here keeps a script from leaving weights in it.
@@ -105,7 +127,10 @@ class ManualSession(Session):
     def tell(self, kind: str, **fields: float) -> None:
         """There is no referee to tell."""
 
-    def score(self, player: Player, batch_size: int, gpu_memory_mb: float) -> float:
+    def score(self, player: Player, batch_size: int, gpu_memory_mb: float, save: Saver) -> float:
+        with contextlib.suppress(LabError, OSError):  # not a lab, or read-only; saving will say if it matters
+            self._lab.make_state()
+        save_checkpoint(self._lab.manual_model, self._script, None, self._arena, save)
         try:
             return score(player, self._arena.exam(), batch_size).bpb
         except Foul as foul:
@@ -119,5 +144,15 @@ class ManualSession(Session):
 
 
 def open_session(lab: Path) -> Session:
-    descriptor = os.environ.get(CHANNEL_VARIABLE)
-    return RefereedSession(int(descriptor)) if descriptor else ManualSession(lab)
+    if not (descriptor := os.environ.get(CHANNEL_VARIABLE)):
+        return ManualSession(Lab(lab))
+    os.set_inheritable(int(descriptor), False)
+    # A copy, so that the referee hears us hang up when the process ends and not during its clean-up.
+    channel = Channel(socket.socket(fileno=os.dup(int(descriptor))))
+    opening = channel.receive()
+    if opening.kind == "rules":
+        return RefereedSession(channel, Rules(**opening.fields))
+    from nightlab.referee.sampler import SamplingSession
+
+    rules = Rules(**opening.fields.pop("rules"))
+    return SamplingSession(channel, rules, opening.fields | {"tokens": opening.array.tolist()})

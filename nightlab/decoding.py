@@ -60,3 +60,11 @@ def encoding_of(path: Path) -> str | None:
 def as_text(content: BinaryIO, encoding: str) -> io.TextIOWrapper:
     """Without a byte-order mark, and with every line end as a line feed."""
     return io.TextIOWrapper(content, "utf_8_sig" if encoding == "utf_8" else encoding)
+
+
+def read_text(path: Path) -> str:
+    """A whole file that a person saved."""
+    if (encoding := encoding_of(path)) is None:
+        raise LabError(f"{path} is not text in an encoding that nightlab reads. Save it as UTF-8.")
+    with unzipped(path) as (content, _):
+        return as_text(content, encoding).read()

@@ -1,0 +1,47 @@
+"""Which trained models a lab keeps: each night's best, and the last manual run's."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from nightlab.errors import LabError
+from nightlab.files import remove_tree
+from nightlab.lab import Lab
+from nightlab.night.opening import incumbent_of
+from nightlab.record.ledger import Ledger, NightRecord
+from nightlab.referee.checkpoint import Card, find_checkpoint
+
+
+def model_folder(lab: Lab, night: NightRecord, commit: str) -> Path:
+    conditions = hashlib.sha256(json.dumps(night.fingerprint).encode()).hexdigest()[:8]
+    return lab.models / f"{commit[:12]}-{conditions}"
+
+
+def remove_surpassed(lab: Lab, ledger: Ledger, night: NightRecord) -> None:
+    """An earlier night's best goes too, once a night that started from it has done better."""
+    wanted = {model_folder(lab, each, incumbent_of(ledger.runs(each.tag)).commit) for each in ledger.nights()}
+    runs = ledger.runs(night.tag)
+    if incumbent_of(runs) != runs[0]:
+        wanted.discard(model_folder(lab, night, runs[0].commit))
+    for folder in lab.models.glob("????????????-*"):
+        if folder not in wanted:
+            remove_tree(folder)
+
+
+def find_model(lab: Lab, tag: str | None, manual: bool) -> tuple[Path, Card]:
+    """The best of the night that is named or latest. A lab without nights has only a manual run's."""
+    if not manual and lab.ledger.exists():
+        with Ledger(lab.ledger) as ledger:
+            if tag or ledger.nights():
+                night = ledger.night(tag)
+                commit = incumbent_of(ledger.runs(night.tag)).commit
+                if found := find_checkpoint(model_folder(lab, night, commit)):
+                    return found
+                raise LabError(
+                    f"No model is saved for {commit[:7]}, the best of night {night.tag}. Either its train.py gives "
+                    "evaluate_bpb no torch.nn.Module, or saving failed (`nightlab show` has its log), or a later "
+                    "night has surpassed it."
+                )
+    if tag is None and (found := find_checkpoint(lab.manual_model)):
+        return found
+    raise LabError("This lab has no such model. Train one with `nightlab run` or `python train.py`.")
