@@ -215,13 +215,14 @@ def test_a_long_history_is_read_once_and_modelled_in_part():
 
 
 def test_guesses_point_downhill_and_change_no_proposal():
-    ranges = [RATE, DEPTH, DECAY, "batch: {choices: [8, 32]}", "fused: {choices: [true]}", "name: {choices: [a]}"]
+    ranges = [RATE, DEPTH, DECAY, "batch: {low: 8, high: 99}", "name: {choices: [a]}"]
     asked, unasked = Night(ranges, bowl), Night(ranges, bowl)
     for night in (asked, unasked):
         night.edit(rate=1.0)
         night.edit(rate=0.1)
     guesses = asked.agent.guesses(asked.brief)
     assert len(guesses) == 5
+    assert all("(val_bpb -" in line for line in guesses)
     assert any(re.fullmatch(r"rate 0.1 -> 0.0\d+ \(val_bpb -0.\d{4} ± 0.\d{4}\)", line) for line in guesses[:2])
     assert asked.propose() == unasked.propose()
 

@@ -57,15 +57,15 @@ class Moves:
         return self._first_untried(itertools.chain(rungs[np.argsort(-worth)], itertools.product(*distinct)))
 
     def singles(self) -> list[Move]:
-        """Each knob's best move on its own, the most promising first."""
+        """Each knob's best move on its own, if that is expected to help. The largest gain comes first."""
         found = []
         for knob in range(len(self._start)):
             rungs = np.tile(self._start, (STEPS + 1, 1))
             rungs[:, knob] = range(STEPS + 1)
-            worth = self._worth(rungs)
-            if move := self._first_untried(rungs[np.argsort(-worth)]):
-                found.append((-worth.max(), knob, move))
-        return [move for _, _, move in sorted(found)]
+            gain, survival = self._forecast.gain(rungs)[0], self._hazard.survival(rungs)
+            order = np.argsort(-gain * survival)
+            found.append(self._first_untried(rungs[order][((gain > 0) & (survival > 0.5))[order]]))
+        return sorted(filter(None, found), key=lambda move: -move.gain)
 
     def _varied(self, rungs: Rungs, spread: float, random: np.random.Generator) -> Rungs:
         """About two knobs of each setting are nudged, put back, or thrown anywhere."""
