@@ -132,10 +132,10 @@ def race(truth: Score, spans: Spans, start: Knobs, noise: float, seed: int) -> t
 
 
 @app.command()
-def surrogate(seeds: int = 50, first_seed: int = 10_000, shipped_ranges: bool = False) -> None:
-    """Many nights on a model of the real runs. The ranges are wide, or else program.md's."""
-    runs, noise = read_runs()
-    distinct, errors = runs[:-REPEATS], list[float]()
+def surrogate(seeds: int = 100, first_seed: int = 10_000, shipped_ranges: bool = False, noise: float = 0) -> None:
+    """Many nights on a model of the real runs. The ranges are wide, or else program.md's. Noise 0 is the real runs'."""
+    runs, real_noise = read_runs()
+    distinct, errors, noise = runs[:-REPEATS], list[float](), noise or real_noise
     for fold in range(5):
         model = fit_surrogate([run for index, run in enumerate(distinct) if index % 5 != fold])
         errors += [abs(model(run) - run["val_bpb"]) for run in distinct[fold::5]]
@@ -174,7 +174,7 @@ def real_runs(data: Path, first_seed: int) -> Iterator[Score]:
 
 
 @app.command()
-def night(data: Path, seed: int = 0, reruns: int = 3) -> None:
+def night(data: Path, seed: int = 0, reruns: int = 10) -> None:
     """One real night each. What each hands over is trained again, since a best score is partly luck."""
     start, (_, noise) = MISTUNED["mixed"], read_runs()
     with real_runs(data, 1000) as score:
@@ -191,14 +191,15 @@ def night(data: Path, seed: int = 0, reruns: int = 3) -> None:
 @app.command()
 def collect(data: Path) -> None:
     """New runs for the surrogate: 60 spread over the ranges, 50 near the best so far, and repeats of the best."""
-    random, done = np.random.default_rng(0), list[tuple[float, Knobs]]()
+    random = np.random.default_rng(0)
     spread = (random.permuted(np.tile(np.arange(60), (len(WIDE), 1)), axis=1).T + 0.5) / 60
     with real_runs(data, 0) as score:
-        for index in range(110):
-            near = positions(sorted(done, key=lambda run: run[0])[random.integers(5)][1]) if index >= 60 else None
-            at = spread[index] if near is None else (near + random.normal(0, 0.2, len(WIDE))).clip(0, 1)
-            done.append((score(knobs := knobs_at(WIDE, at)), knobs))
-        _, best = min(done, key=lambda run: run[0])
+        done = [(score(knobs), knobs) for knobs in (knobs_at(WIDE, at) for at in spread)]
+        for _ in range(50):
+            good = sorted(done, key=lambda run: run[0])[random.integers(5)][1]
+            knobs = knobs_at(WIDE, (positions(good) + random.normal(0, 0.2, len(WIDE))).clip(0, 1))
+            done.append((score(knobs), knobs))
+        best = min(done, key=lambda run: run[0])[1]
         done += [(score(best), best) for _ in range(REPEATS)]
     rows = [[*WIDE, "val_bpb"], *([*map(str, knobs.values()), f"{result:.5f}"] for result, knobs in done)]
     RUNS.write_text("".join("\t".join(row) + "\n" for row in rows))
