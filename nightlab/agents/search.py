@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping
 
 import numpy as np
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from nightlab.agents.agent import Brief, Call, Finished, Proposal
 from nightlab.agents.history import Reader
@@ -26,6 +27,7 @@ class SearchAgent:
 
     def __init__(self, seed: int | None) -> None:
         self._lock = threading.Lock()
+        self._pools = ThreadpoolController()  # numpy's threads would fight a training run for the cores
         self._random = np.random.default_rng(seed)
         self._reader = Reader()
         self._valid_program = self._complaint = ""
@@ -45,7 +47,7 @@ class SearchAgent:
         )
 
     def propose(self, brief: Brief, call: Call) -> Proposal:
-        with self._lock:
+        with self._lock, self._pools.limit(limits=1, user_api="blas"):
             current, moves = self._study(brief)
             if (move := moves.best(self._random)) is None:
                 raise Finished("`search` has tried every setting within the ranges in program.md.")
@@ -57,15 +59,15 @@ class SearchAgent:
     def guesses(self, brief: Brief) -> list[str]:
         """Its own next move, then the best moves of one knob. Asking changes none of its proposals."""
         try:
-            with self._lock:
+            with self._lock, self._pools.limit(limits=1, user_api="blas"):
                 current, moves = self._study(brief)
+                found = [moves.best(np.random.default_rng(0)), *moves.singles()]
         except Finished:
             return []
         except Exception as error:  # whatever went wrong, the coding agent can do without
             note(f"`search` has no guesses: {error}")
             return []
-        best = moves.best(np.random.default_rng(0))
-        distinct = {move.setting: move for move in ([best, *moves.singles()] if best else [])}
+        distinct = {move.setting: move for move in found if move}
         return [
             f"{_describe(current, _changes(current, move))} (val_bpb {-move.gain:+.4f} ± {move.doubt:.4f})"
             for move in list(distinct.values())[:MOST_GUESSES]
