@@ -5,6 +5,7 @@ from nightlab.agents.claude import ClaudeAgent
 from nightlab.agents.codex import CodexAgent
 from nightlab.agents.command import CommandAgent
 from nightlab.agents.redaction import Redacted
+from nightlab.agents.search import SearchAgent
 from nightlab.agents.workshop import Workshop
 from nightlab.settings import Settings
 
@@ -13,15 +14,13 @@ def make_agent(settings: Settings, workshop: Workshop) -> Agent:
     kind, _, command = settings.agent.partition(":")
     match kind.strip().lower():
         case "search":
-            from nightlab.agents.search import SearchAgent  # Optuna is slow to import
-
             return SearchAgent(settings.seed)
         case "claude":
             return Redacted(ClaudeAgent(settings, workshop))
         case "codex":
             return Redacted(CodexAgent(settings, workshop))
         case "chat":
-            from nightlab.agents.chat import ChatAgent  # and so is openai
+            from nightlab.agents.chat import ChatAgent  # openai is slow to import
 
             return Redacted(ChatAgent(settings))
     return Redacted(CommandAgent(command, settings, workshop))
