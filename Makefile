@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-gpu
+.PHONY: run test test-gpu browser
 
-# A short night: the baseline and six experiments.
+# A short night: three runs of the baseline, and five experiments.
 run: .venv/.installed
-	$(BIN)/nightlab run --data builtin --budget 15 --experiments 6
+	$(BIN)/nightlab run --data builtin --budget 15 --experiments 5
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -18,6 +18,12 @@ test-gpu: .venv/.installed-dev
 	$(if $(REFERENCE),,$(error Name a script to race against: make test-gpu REFERENCE=path/to/train.py))
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python -m bench.gpu $(REFERENCE)
+
+# For the report's tests.
+browser: .venv/.installed-dev
+	command -v chromium \
+	  || { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium; } \
+	  || $(BIN)/playwright install chromium
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -14,6 +14,9 @@ from nightlab.agents.ranges import STEPS, Range
 
 ROUNDS, BROOD, PARENTS = 7, 150, 5
 PRICE = 0.02  # the share of a move's worth that each changed knob must earn: it keeps idle knobs still
+# A knob that is not a float is a size or a switch, and moving it usually costs a recompilation. Such a move keeps
+# this share of its worth: little until the rates have had their first runs.
+RESIZING_AT_FIRST, RESIZING, FIRST_RUNS = 0.01, 0.8, 8
 LEAST_NOISE = 1e-4  # even with a fixed seed, a score is this rough in its knobs
 
 # The mean of max(0, z + a standard normal), tabulated because numpy has no erf.
@@ -34,6 +37,8 @@ class Moves:
         self._ranges, self._tried = list(ranges.values()), history.tried
         self._noise = max(LEAST_NOISE, noise)
         (self._incumbent,) = self._positions([history.incumbent])
+        self._is_size = np.array([not isinstance(value, float) for value in history.incumbent])
+        self._resizing = RESIZING_AT_FIRST if len(history.tried) < FIRST_RUNS else RESIZING
         self._start = np.rint(self._incumbent.clip(0, 1) * STEPS).astype(np.int64)
         self._values = [list(each.ladder) for each in self._ranges]
         for values, rung, value in zip(self._values, self._start, history.incumbent, strict=True):
@@ -79,8 +84,9 @@ class Moves:
         gain, doubt = self._forecast.gain(rungs)
         gain -= self._noise
         improvement = np.maximum(gain, doubt * np.interp(gain / doubt, Z, IMPROVEMENT))
-        changed = (self._ladders[rungs, np.arange(rungs.shape[1])] != self._incumbent).sum(1)
-        return np.asarray(improvement * self._hazard.survival(rungs) * (1 - PRICE) ** changed)
+        changed = self._ladders[rungs, np.arange(rungs.shape[1])] != self._incumbent
+        price = (1 - PRICE) ** changed.sum(1) * self._resizing ** (changed & self._is_size).any(1)
+        return np.asarray(improvement * self._hazard.survival(rungs) * price)
 
     def _first_untried(self, candidates: Iterable[Iterable[int]]) -> Move | None:
         for rungs in candidates:
