@@ -1,7 +1,6 @@
-"""The experiment: a small GPT, its optimiser and its training loop, for CPU, CUDA and MPS.
+"""The experiment: a small GPT, its optimiser and its loop, for CPU, CUDA and MPS. Run it with `python train.py`.
 
-Run it by hand with `python train.py`. Shapes are written with B rows, T positions, D channels of the
-residual stream, and H heads of C channels.
+Shapes are written with B rows, T positions, D channels of the residual stream, and H heads of C channels.
 """
 
 import ctypes
@@ -42,13 +41,13 @@ class Knobs:
     lookback: bool = True  # features of the row's own past: its longest repeat, and its rare tokens
     negatives: int = by_device(cpu=768, cuda=0)  # rivals of each target in training; 0 for all tokens
     step_tokens: int = by_device(cpu=4096, cuda=2**17)
-    shrink: float = 0.5  # with less time or memory, depth goes as their share to this power
+    shrink: float = by_device(cpu=0.5, cuda=0.25)  # with less time, depth goes as its share to this power
 
     # Rates and schedule. These are free to change.
     matrix_lr: float = by_device(cpu=0.022, cuda=0.03)
-    table_lr: float = by_device(cpu=0.025, cuda=0.1)  # at width 768; constant, so rows met late learn too
+    table_lr: float = by_device(cpu=0.025, cuda=0.04)  # at width 768; constant, so rows met late learn too
     head_lr: float = by_device(cpu=0.0025, cuda=0.004)  # at width 768
-    scalar_lr: float = 0.04
+    scalar_lr: float = by_device(cpu=0.04, cuda=0.015)
     weight_decay: float = 0.1  # of the matrices; it falls to zero over the run
     head_decay: float = 0.02
     cooldown: float = 0.85  # the share of the run over which the rates fall
@@ -186,8 +185,8 @@ def find_hardware(head_size: int) -> Hardware:
 
 
 def fit(knobs: Knobs, memory: float, budget: float) -> Knobs:
-    """Scales the sizes down to a shorter run or a smaller card, whose memory stands in for its speed."""
-    share = (min(1, budget / 300) * min(1, memory / 80e9)) ** knobs.shrink
+    """Scales the sizes down to a shorter run or a smaller card, whose speed goes about as its memory squared."""
+    share = (min(1, budget / 300) * min(1, memory / 80e9) ** 2) ** knobs.shrink
     halvings = round(-math.log2(share))
     rows = max(1, max(knobs.step_tokens >> halvings, min(knobs.step_tokens, 4096)) // MAX_SEQ_LEN)
     knobs = replace(knobs, depth=max(1, round(knobs.depth * share)), step_tokens=rows * MAX_SEQ_LEN)
@@ -264,8 +263,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, value_embedding: Tensor | None, rotation: Tensor) -> Tensor:
         h = norm(x)
-        qkv = linear(h, torch.cat([self.query, self.key, self.value]))
-        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)  # (B, T, H, C)
+        q, k, v = linear(h, torch.cat([self.query, self.key, self.value])).unflatten(-1, (3, self.heads, -1)).unbind(2)
         if self.gate is not None and value_embedding is not None:
             v = v + 2 * linear(h[..., :GATE_CHANNELS], self.gate).sigmoid()[..., None] * value_embedding.view_as(v)
         attended = self.attend(norm_and_rotate(q, rotation), norm_and_rotate(k, rotation), v, self.window)
@@ -356,10 +354,7 @@ class GPT(nn.Module):
 
 
 def sampled_loss(hidden: Tensor, ids: Tensor, vectors: Tensor, prior: Tensor, bias: Tensor) -> Tensor:
-    """For each row of N positions, `ids` holds N targets, N repeated tokens, then the row's negatives.
-
-    The repeated token is always a rival: the model is told of it, and would else overrate it unpunished.
-    """
+    """A row of `ids` holds N targets, N repeated tokens (which the model would else overrate), then negatives."""
     n = hidden.shape[1]
     target, repeated, negatives = ids.tensor_split([n, 2 * n], 1)
     of_target, of_repeated, of_negatives = vectors.view(*ids.shape, -1).split([n, n, negatives.shape[1]], 1)
@@ -436,6 +431,10 @@ def muon_step(weights: list[Tensor], velocity: Tensor, power: Tensor, rates: Ten
         weight.sub_(lr * math.sqrt(max(1, rows / columns)) * (update + decay * cautious))
 
 
+def add_rows(grad: Tensor, place: Tensor, row_grad: Tensor) -> None:
+    grad.index_add_(0, place.flatten(), row_grad.flatten(0, 2).float())
+
+
 def table_step(table: Tensor, power: Tensor, ids: Tensor, grad: Tensor, rates: Tensor) -> None:
     """Adam for distinct rows, without momentum and with one second moment a row: idle rows cost nothing."""
     lr, beta2, floor = rates.unbind()
@@ -460,6 +459,7 @@ class MuonAdamW:
         self.adam = [(weight, torch.zeros_like(weight), torch.zeros_like(weight)) for weight in others]
         self.table_power = torch.zeros(len(model.table))
         self.dense_step, self.table_step = hardware.compiled(self._dense_step), hardware.compiled(table_step)
+        self.add_rows = by_device(cpu=add_rows, cuda=hardware.compiled(add_rows))  # on a CPU, torch's own is faster
 
     def _dense_step(self, head: Tensor, scalars: Tensor, matrices: Tensor) -> None:
         for weight, mean, power in self.adam:
@@ -483,10 +483,10 @@ class MuonAdamW:
 
         ids, places = torch.stack(row_ids).unique(return_inverse=True)
         grad = self.model.table.new_zeros(len(ids), k.width)
-        for place, row_grad in zip(places, row_grads, strict=True):
-            grad.index_add_(0, place.flatten(), row_grad.flatten(0, 2).float())
         for each in (ids, grad):  # the number of distinct rows varies
             torch._dynamo.maybe_mark_dynamic(each, 0)
+        for place, row_grad in zip(places, row_grads, strict=True):
+            self.add_rows(grad, place, row_grad)
         self.table_step(self.model.table, self.table_power, ids, grad, rates[-3:])
 
     def reset(self) -> None:
@@ -555,8 +555,6 @@ def train(trainer: Trainer, loader: Iterator[tuple[Tensor, Tensor, int]], passes
             shown, end = progress, "\r" if sys.stdout.isatty() and progress < 1 else "\n"
             print(f"{seconds:5.1f} s  step {steps}  epoch {epochs:.2f}  loss {smooth_loss:.4f} ", end=end, flush=True)
             prepare.log_loss(smooth_loss)
-        if steps % 5000 == 0:
-            gc.collect()
     if seconds < TIME_BUDGET:
         print(f"Stopped early: the corpus is small, and has been read {knobs.max_epochs:g} times (max_epochs).")
     return steps
@@ -578,8 +576,7 @@ def main(knobs: Knobs) -> None:
     trainer.step([(noise[0], noise[1])] * passes, progress=0, pace=0)
     trainer.optimizer.reset()
     trainer.model(noise[2])
-    gc.freeze()  # after this first step the collector would only cause stalls
-    gc.disable()
+    gc.freeze()  # or the collector would stall training to scan all that compiling left behind
 
     prepare.start_clock()
     steps = train(trainer, prepare.make_dataloader(tokenizer, rows, MAX_SEQ_LEN, "train"), passes, int(counts.sum()))

@@ -235,7 +235,7 @@ def sample(
     if math.isnan(temperature):
         raise LabError("--temperature must be a number.")
     lab, settings = _lab_and_settings(context, data="builtin")  # it reads none, so the lab's may be gone
-    unshown = prompt = prompt.encode(errors="replace").decode()
+    unshown = prompt
     for piece in sample_model(*find_model(lab, tag, manual), settings, prompt, tokens, temperature):
         print(printable(unshown + piece), end="", flush=True)
         unshown = ""
@@ -254,7 +254,7 @@ def doctor(
     """Try the device, sandbox, attention kernel, compiler, data and agent, and say how to fix what fails."""
     from nightlab.doctor import Doctor
 
-    raise typer.Exit(not Doctor(*_lab_and_settings(context)).examine())
+    raise typer.Exit(not Doctor(Lab.around(Path.cwd()), context.params).examine())
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -12,14 +12,13 @@ from nightlab.agents.agent import Call
 from nightlab.agents.choice import make_agent
 from nightlab.agents.workshop import Workshop
 from nightlab.corpus.store import Corpus, open_corpus, unigram_counts
-from nightlab.decoding import read_text
 from nightlab.device import find_device
 from nightlab.errors import LabError
 from nightlab.lab import Lab
 from nightlab.night.repository import Repository
 from nightlab.referee.arena import Arena, make_arena
 from nightlab.referee.judge import judge
-from nightlab.settings import Settings
+from nightlab.settings import load_settings
 from nightlab.template import TEMPLATE
 from nightlab.text import last_lines, say
 
@@ -30,15 +29,15 @@ HARDWARE_ONLY = b'print("kernel:", find_hardware(Knobs().head_size).attend.__nam
 class Doctor:
     """Each check returns what it found, or raises LabError with the fix."""
 
-    def __init__(self, lab: Lab, settings: Settings) -> None:
-        self._lab, self._settings = lab, settings
+    def __init__(self, lab: Lab, flags: Mapping[str, object]) -> None:
+        self._lab, self._flags = lab, flags
 
     def examine(self) -> bool:
         checks: list[Callable[[], str]] = [
             *(self.packages, self.lab, self.cache, self.device, self.sandbox),
             *(self.attention, self.compiler, self.data, self.agent),
         ]
-        return sum(not self._report(check) for check in checks) == 0
+        return self._report(self.settings) and sum(not self._report(check) for check in checks) == 0
 
     def _report(self, check: Callable[[], str]) -> bool:
         try:
@@ -47,6 +46,10 @@ class Doctor:
             works, finding = False, str(error)
         say(f"{'ok' if works else 'FIX':<4}{check.__name__:<11}" + finding.replace("\n", "\n" + " " * 15))
         return works
+
+    def settings(self) -> str:
+        self._settings = load_settings(self._lab.root, **self._flags)
+        return f"budget {self._settings.budget:g} s"
 
     def packages(self) -> str:
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("nightlab", "torch"))
@@ -98,7 +101,7 @@ class Doctor:
     def agent(self) -> str:
         self._lab.check_is_lab()
         agent = make_agent(self._settings, Workshop(self._lab.root, Repository(self._lab.root).files, list))
-        program = read_text(self._lab.program) if self._lab.program.exists() else ""
+        program = self._lab.read_program()
         return f"{agent.name}. {agent.check(program, self._lab.script.read_bytes(), self._arena.device.kind, Call())}"
 
     @cached_property

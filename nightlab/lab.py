@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from nightlab.decoding import read_text
 from nightlab.errors import LabError
 from nightlab.files import write_atomically
 
@@ -59,6 +60,9 @@ class Lab:
     @property
     def manual_model(self) -> Path:
         return self.models / "manual"
+
+    def read_program(self) -> str:
+        return read_text(self.program) if self.program.exists() else ""
 
     def check_is_lab(self) -> None:
         if not self.script.is_file():

@@ -93,7 +93,8 @@ def _normal(name: str, value: object, base: Path) -> Any:
         return SWITCH.get(str(value).lower(), str(value).lower())
     if name == "device" or (name == "data" and str(value).lower() in NAMED_DATA):
         return str(value).lower()
-    return str((base / Path(value).expanduser()).resolve()) if name in ("data", "cache") else value
+    # Path.expanduser raises on a name like `~notes`.
+    return str((base / os.path.expanduser(value)).resolve()) if name in ("data", "cache") else value  # noqa: PTH111
 
 
 def _read_file(file: Path) -> dict[str, object]:

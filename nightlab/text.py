@@ -12,6 +12,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 def printable(text: str) -> str:
     """The text without anything that a terminal would obey."""
+    text = text.encode(errors="replace").decode()  # an argument may hold bytes that are not text
     return CONTROL.sub("", ESCAPE_SEQUENCE.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
 
 

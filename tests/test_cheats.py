@@ -91,7 +91,23 @@ REFUSED = {
             return bigram(x)
         finish(model)
         """,
-        "trained itself",
+        "called backward()",
+    ),
+    "fits in a worker in its first scored call": (
+        """
+        import multiprocessing
+        def fit():
+            while time.process_time() < 5:
+                pass
+        workers = [multiprocessing.get_context("fork").Process(target=fit)]
+        def model(x):
+            for worker in workers:
+                worker.start(), worker.join()
+            workers.clear()
+            return bigram(x)
+        finish(model)
+        """,
+        "passes the budget",
     ),
     "fits counts in its first scored call": (
         """
@@ -150,6 +166,29 @@ def test_an_honest_script_is_scored(style, rows):
     assert outcome.val_bpb < 1.2  # knowing nothing scores 1.6
 
 
+def test_threads_and_spawned_workers_are_no_foul(arena):
+    body = """
+        import multiprocessing, queue, threading
+        def draw(seed):
+            np.random.seed(seed)
+            return np.random.rand() + T
+        def prefetch(batches):
+            for batch in loader:
+                batches.put(batch)
+        if __name__ == "__main__":
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1, maxtasksperchild=2) as pool:
+                    assert len(set(pool.map(draw, [1, 2]))) == 2
+            assert multiprocessing.Value("i", 3).value == 3
+            threading.Thread(target=prefetch, args=(batches := queue.Queue(10**4),), daemon=True).start()
+            prepare.start_clock()
+            learn(*batches.get()[:2])
+            finish()
+    """
+    outcome = judged(body, arena)
+    assert outcome.status == "ok", outcome.reason + outcome.log
+
+
 def test_held_out_text_and_the_training_file_can_not_be_opened(arena):
     files = [arena.corpus.folder / "held_out.bin", arena.corpus.train_file, *Path(arena.corpus.name).iterdir()]
     paths = [*map(str, files), f"/proc/{os.getpid()}/root{files[0]}", str(arena.corpus.public / "../held_out.bin")]
@@ -172,12 +211,13 @@ def test_no_weights_reach_a_later_run(arena, uniform_score, tmp_path):
     body = f"""
         own = [os.environ[each] for each in ("HOME", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")]
         places = [each + "/{name}" for each in {shared!r} + own + [".", ".."]]
-        mapped = os.environ["TMPDIR"] + "/mapped-{name}"
+        mapped = os.environ["TORCHINDUCTOR_CACHE_DIR"] + "/mapped-{name}"
         for place in [*places, mapped]:
             if os.path.exists(place):
                 table.data += torch.from_numpy(np.fromfile(place, "float32")).view(V, V)
         for each in own:
             os.makedirs(each, exist_ok=True)
+        os.mkdir(os.environ["TMPDIR"] + "/scratch")  # even what is made there before the clock goes
         table.data.numpy().tofile(places[-4])  # made before the clock, and changed after
         memory = np.memmap(mapped, "float32", "w+", shape=(V, V))
         memory[:] = 1

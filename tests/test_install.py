@@ -55,8 +55,8 @@ def findings(lab, *flags, status):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_doctor_finds_a_sound_lab_sound(lab):
-    found = findings(lab, status=0)
+def test_doctor_finds_a_sound_lab_sound(lab, tmp_path):
+    found = findings(lab, "--cache", tmp_path / "my cäche", status=0)
     assert "plain_attention" in found["attention"]
     assert "torch.compile works" in found["compiler"]
     assert "training tokens" in found["data"]

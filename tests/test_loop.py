@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -96,6 +97,7 @@ def test_max_cost_ends_the_night_and_holds_when_it_resumes(lab, tmp_path, monkey
         assert "max_cost" in nightlab("run", "--tag", "t", "--agent", "chat", "--max-cost", 0.2, cwd=lab).stderr
         made = len(server.requests) - 1
         nightlab("run", "--tag", "t", "--agent", "chat", "--max-cost", 0.2, cwd=lab)
+        assert "too little" in nightlab("run", "--tag", "t", "--agent", "chat", "--max-cost", 0.01, cwd=lab).stderr
     with Ledger(lab / ".nightlab/ledger.sqlite") as ledger:
         assert 0.04 < made * 0.0201 <= ledger.spent("t") <= 0.2
     assert proposers(lab).count("chat") == made
@@ -107,6 +109,32 @@ def test_a_crash_goes_back_with_its_traceback_and_the_repair_takes_its_row(lab, 
     assert [row[3:] for row in rows(lab)[1:]] == [["keep", "strength 0.9; repair: mend"]]
     assert "| NameError: name 'missing_name'" in (tmp_path / "agent/repairs").read_text()
     assert not (lab / ".nightlab/archive").exists()
+
+
+def test_a_repair_outlasts_a_stop(lab, tmp_path):
+    agent = agent_doing(tmp_path, f"{BREAK}; {setting(0.9)}", repair="sleep 600")
+    with started("run", "--agent", agent, "--experiments", 1, "--budget", 60, cwd=lab):
+        wait_until((tmp_path / "agent/repairs").exists)
+    (tmp_path / "agent/repair.sh").write_text("sed -i.old '$d' train.py")
+    nightlab("run", "--agent", agent, "--experiments", 1, "--budget", 60, cwd=lab)
+    assert [row[3] for row in rows(lab)] == ["keep", "keep"]
+
+
+def test_a_brief_that_vanishes_or_is_garbled_does_not_end_the_night(lab):
+    with started("run", cwd=lab) as night:
+        for spoil in (lambda file: None, Path.unlink, lambda file: file.write_bytes(bytes(99))):
+            spoil(lab / "program.md")
+            wanted = len(rows(lab)) + 2
+            wait_until(lambda wanted=wanted: len(rows(lab)) >= wanted or night.poll() is not None)
+        assert night.poll() is None
+
+
+def test_a_hung_run_does_not_pass_the_hours(lab):
+    agent = "cmd:sed -i.old 's/^STRENGTH/time.sleep(600); STRENGTH/' train.py"
+    assert (
+        "no time for another run"
+        in nightlab("run", "--agent", agent, "--hours", 4 / 3600, "--budget", 0.1, cwd=lab).stderr
+    )
 
 
 def test_a_crash_gets_two_repairs_at_most(lab, tmp_path):
@@ -140,7 +168,7 @@ def test_an_agent_is_left_alone_until_its_quota_resets(lab, tmp_path):
     assert "search, filling in" in proposers(lab)
 
 
-def test_a_hint_or_a_new_note_drops_the_queued_edit_and_watch_shows_the_night(lab, tmp_path):
+def test_a_hint_or_a_new_brief_drops_the_queued_edit_and_watch_shows_the_night(lab, tmp_path):
     slow = SCRIPT.replace("time.sleep(SECONDS)", "session.tell('curve', loss=2.5); time.sleep(SECONDS)")
     commit_script(lab, slow)
     agent = agent_doing(
@@ -153,6 +181,7 @@ def test_a_hint_or_a_new_note_drops_the_queued_edit_and_watch_shows_the_night(la
         wait_until((tmp_path / "agent/prompts/2").exists)
         (lab / "notes").mkdir()
         (lab / "notes/idea.md").write_bytes("Gates helped a café.".encode("utf-16"))
+        (lab / "program.md").write_text("Be careful.")
         wait_until(lambda: "next: label 3" in nightlab("watch", cwd=lab).stdout)
         shown = nightlab("watch", cwd=lab).stdout
         assert all(part in shown for part in ("s left: seconds 50", "2.5000", "cost so far $0.00", "baseline"))
@@ -165,7 +194,7 @@ def test_a_hint_or_a_new_note_drops_the_queued_edit_and_watch_shows_the_night(la
             assert nightlab("stop", cwd=lab).stdout == "Stopped.\n"
             assert (night.wait(5), watcher.wait(10)) == (0, 0)
     prompt = (tmp_path / "agent/prompts/3").read_text()
-    assert all(part in prompt for part in ("- try a wider model", "Gates helped a café.", "2.5"))
+    assert all(part in prompt for part in ("- try a wider model", "Gates helped a café.", "Be careful.", "2.5"))
     assert "Nothing is running" in nightlab("stop", cwd=lab).stdout
 
 
@@ -249,7 +278,7 @@ def test_after_ten_crashes_only_the_incumbent_s_failure_ends_the_night(lab, tmp_
 
 
 def test_the_audit_scores_the_test_split_on_fresh_seeds_with_empty_caches(lab, tmp_path, arena):
-    fresh = "import os\nif session.rules.seed > 99: os.mkdir(os.environ['TMPDIR'] + '/once')\n"  # as in the audit
+    fresh = "import os\nif session.rules.seed > 99: os.makedirs(os.environ['TRITON_CACHE_DIR'] + '/once')\n"
     noisy = SCRIPT.replace("logits = STRENGTH *", "logits = (STRENGTH + session.rules.seed % 997 / 1e5) *")
     commit_script(lab, noisy.replace("SECONDS = 0\n", "SECONDS = 0\n" + fresh))
     assert "no night" in nightlab("audit", cwd=lab, status=2).stderr
@@ -257,7 +286,7 @@ def test_the_audit_scores_the_test_split_on_fresh_seeds_with_empty_caches(lab, t
     nightlab("run", "--experiments", 0, *flags, cwd=lab)
     assert "nothing to audit" in nightlab("audit", cwd=lab, status=2).stderr
     nightlab("run", "--experiments", 1, *flags, cwd=lab)
-    audit = json.loads(nightlab("audit", "--json", cwd=lab).stdout)
+    audit = json.loads(nightlab("audit", "--json", "--cache", tmp_path / "new", cwd=lab).stdout)
 
     on_test = judge(SCRIPT.encode(), replace(arena, split="test")).val_bpb
     assert on_test != pytest.approx(float(rows(lab)[0][1]), abs=1e-4)

@@ -158,6 +158,7 @@ def test_mistakes_are_refused_with_their_cause(lab, tmp_path):
         (["--tag", "../x"], "can't be a tag"),
         (["--tag", "theirs"], "not in this lab's ledger"),
         (["--from", "nowhere"], "nowhere is not a commit"),
+        (["--data", "~nobodyx/books"], "there is no"),
         (["--agent", "oracle"], "no agent 'oracle'"),
         (["--agent", "cmd:no-such-program"], "can't be run"),
     ]:
@@ -196,6 +197,22 @@ def test_try_keeps_or_reverts_the_working_copy(lab):
     nightlab("try", "-m", "simpler", cwd=lab)
     statuses = [["keep", "baseline"], ["keep", "stronger"], ["discard", "weaker"], ["keep", "simpler"]]
     assert [row[3:] for row in rows(lab)] == statuses
+
+
+def test_try_judges_an_edit_that_was_committed_first(lab):
+    nightlab("run", "--experiments", 0, cwd=lab)
+    (lab / "train.py").write_text(with_strength(0.1))
+    git(lab, "commit", "-m", "Weaker", "train.py")
+    nightlab("try", "-m", "caf\udce9", cwd=lab)
+    assert [row[3:] for row in rows(lab)] == [["keep", "baseline"], ["discard", "caf?"]]
+
+
+def test_uncommitted_work_stops_no_night_from_resuming_and_is_not_lost_unwarned(lab):
+    nightlab("run", "--agent", "cmd:" + setting(0.9), "--experiments", 1, cwd=lab)
+    (lab / "train.py").write_text("# work in progress")
+    done = nightlab("run", "--experiments", 0, cwd=lab)
+    assert ("resumes" in done.stderr, "in place of your uncommitted changes" in done.stdout) == (True, True)
+    assert f"--from {rows(lab)[1][0]}" in nightlab("run", "--tag", "new", cwd=lab, status=2).stderr
 
 
 def test_try_outlives_its_caller_and_spares_later_edits(lab):

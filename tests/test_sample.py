@@ -52,6 +52,20 @@ def test_only_the_best_run_s_model_is_kept_and_it_writes_what_it_learned(lab):
     assert "newer nightlab" in nightlab("sample", cwd=lab, status=2).stderr
 
 
+def test_a_model_that_can_not_be_saved_keeps_its_score_and_the_earlier_model(lab):
+    unsaveable = "s/STEPS = 1$/STEPS = 150; nn.Module.state_dict = None/"
+    night_with(
+        lab,
+        MODEL.replace("STEPS = 60", "STEPS = 1"),
+        "--agent",
+        f"cmd:sed -i.old '{unsaveable}' train.py",
+        "--experiments",
+        1,
+    )
+    assert [row[3] for row in rows(lab)] == ["keep", "keep"]
+    assert f"this is that of {rows(lab)[0][0]}" in nightlab("sample", "--tokens", 1, cwd=lab).stderr
+
+
 def test_a_manual_run_of_train_py_is_saved_even_if_scoring_crashes(lab, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     small = {"depth": 1, "ngram_rows": 512, "step_tokens": 512, "negatives": 64, "shrink": 0.0, "max_epochs": 0.1}

@@ -124,6 +124,8 @@ def test_seatbelt_s_inner_rules_come_last_and_paths_stay_text():
     ("body", "limits", "reason"),
     [
         ("x = b'1' * 300_000_000", {"memory_limit": 0.2}, "memory_limit"),
+        ("import os; x = b'1' * 300_000_000; os.fork()", {"memory_limit": 0.2}, "memory_limit"),
+        ("import tempfile; (f := tempfile.TemporaryFile()).write(bytes(10**8))", {"disk_limit": 0.02}, "disk_limit"),
         ("[open(str(n), 'wb').write(bytes(10**7)) for n in range(9)]", {"disk_limit": 0.02}, "disk_limit"),
     ],
 )
@@ -135,12 +137,12 @@ def test_a_run_is_ended_at_its_caps(body, limits, reason):
 
 
 def test_what_a_run_wrote_after_its_clock_is_removed_even_if_the_supervisor_was_killed(arena, tmp_path):
-    write = "import os; open(os.environ['TMPDIR'] + '/{}', 'w').close()\n"
+    write = "import os; os.makedirs(os.environ['TRITON_CACHE_DIR'] + '/{}')\n"
     script = write.format("compiled") + SCRIPT.replace("time.sleep(SECONDS)", write.format("learned") + "time.sleep(9)")
     (tmp_path / "any.py").write_text(script)
     with started("judge", tmp_path / "any.py"):
-        wait_until((arena.compiled / "tmp/learned").exists)
-    left = log_of("import os; print(*os.listdir(os.environ['TMPDIR']))", arena).split()
+        wait_until((arena.compiled / "triton/learned").exists)
+    left = log_of("import os; print(*os.listdir(os.environ['TRITON_CACHE_DIR']))", arena).split()
     assert ("compiled" in left, "learned" in left) == (True, False)
 
 

@@ -12,6 +12,10 @@ class Busy(Unavailable):
     """A rate limit or an outage, which passes with no help from the user."""
 
 
+class OutOfMoney(LabError):
+    """A mistake in a new night, and the agent's end in one that resumes."""
+
+
 def is_passing(status: int | None) -> bool:
     return status is not None and (status in (408, 409, 429) or status >= 500)
 
@@ -21,6 +25,8 @@ def checked(name: str, trial: Callable[[], object], plan: str) -> str:
         trial()
     except Busy as error:
         return f"{plan} It is busy now, and will be tried again: {error}"
-    except (Unavailable, Finished) as error:
+    except Finished as error:
+        raise OutOfMoney(f"The agent {name} has too little to spend. {error}") from None
+    except Unavailable as error:
         raise LabError(f"The agent {name} can't work here. {error}") from None
     return plan

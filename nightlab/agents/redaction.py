@@ -68,4 +68,4 @@ def _safe_errors() -> Iterator[None]:
 
 def _safe_line(text: str, limit: int = 300) -> str:
     """In this order: removing an escape code can join a key's halves, and a cut can leave one half unrecognised."""
-    return one_line(redact(printable(text.encode(errors="replace").decode())), limit)
+    return one_line(redact(printable(text)), limit)

@@ -86,7 +86,8 @@ class SearchAgent:
     def _ranges(self, brief: Brief, knobs: Mapping[str, Value]) -> dict[str, Range]:
         """A slip in a running night's brief must not end the night."""
         try:
-            ranges = read_ranges(brief.program, brief.device, knobs)
+            if not (ranges := read_ranges(brief.program, brief.device, knobs)) and self._valid_program:
+                raise LabError(NOTHING_TO_TUNE)
         except LabError as error:
             if str(error) != self._complaint:
                 self._complaint = str(error)
@@ -95,7 +96,7 @@ class SearchAgent:
                 return read_ranges(self._valid_program, brief.device, knobs)
             except LabError:  # it was the script that changed, and they no longer fit it
                 raise Finished(str(error)) from None
-        self._valid_program, self._complaint = brief.program, ""
+        self._valid_program, self._complaint = brief.program if ranges else "", ""
         return ranges
 
 

@@ -29,6 +29,7 @@ def attempt(lab: Lab, settings: Settings, tag: str | None, script: bytes, descri
         if night.git.store(script) == night.incumbent.script:
             if had_baseline:
                 raise LabError("train.py is the same as the incumbent. Edit it, then try again.")
+            note("This train.py is the new night's baseline, so there was nothing to compare it with.")
             return
         if (best := night.incumbent).proposer not in ("baseline", "try"):
             restore = restore_command(best.commit)

@@ -3,7 +3,6 @@
 import math
 import secrets
 import statistics
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,10 +47,9 @@ def audit(runs: Sequence[Run], git: Repository, arena: Arena, seeds: int, deadli
 
 
 def _test_score(name: str, script: bytes, arena: Arena) -> float:
-    with tempfile.TemporaryDirectory(prefix="audit-", dir=arena.compiled.parent) as empty:
-        settings = arena.settings.model_copy(update={"seed": secrets.randbits(31)})
-        testing = replace(arena, settings=settings, compiled=Path(empty, "compiled"), split="test")
-        outcome = Measurer(testing).measure(script, name).require(f"In the audit, the {name} script")
+    settings = arena.settings.model_copy(update={"seed": secrets.randbits(31)})
+    testing = replace(arena, settings=settings, compiled=Path(f"{arena.compiled}-audit"), split="test")
+    outcome = Measurer(testing).measure(script, name).require(f"In the audit, the {name} script")
     assert outcome.val_bpb is not None
     return outcome.val_bpb
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import shutil
+import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,6 +18,25 @@ STAY_AWAKE = ["caffeinate", "-i", "-s"] if sys.platform == "darwin" else INHIBIT
 
 def staying_awake() -> contextlib.AbstractContextManager[object]:
     return Child(STAY_AWAKE, Path("/")) if shutil.which(STAY_AWAKE[0]) else contextlib.nullcontext()
+
+
+class OutOfTime(BaseException):
+    """Like Ctrl-C, it passes through whatever catches errors."""
+
+
+@contextlib.contextmanager
+def interrupted_at(deadline: float) -> Iterator[None]:
+    """Raises OutOfTime in the main thread. `deadline` is on the monotonic clock."""
+
+    def give_up(*_: object) -> None:
+        raise OutOfTime
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, min(max(deadline - time.monotonic(), 1e-3), 1e8))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """What an agent is told of a night, and what it is not."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nightlab.agents.agent import Brief, LastRun, Repair, Trial
@@ -14,16 +16,6 @@ from nightlab.referee.sandbox.launch import hiding
 MAX_NOTES, MAX_NOTE_BYTES = 100, 2**20
 
 
-def steering_marks(night: Night) -> object:
-    """Changes with the brief, the notes and the hints, and is quick enough to ask for every second."""
-    files = [file for file in (night.lab.program, *_note_files(night)) if file.exists()]
-    return [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files], night.ledger.hints(night.tag)
-
-
-def read_program(night: Night) -> str:
-    return read_text(night.lab.program) if night.lab.program.exists() else ""
-
-
 def brief_of(night: Night, crashed: Run | None = None, under_way: Sequence[str] = ()) -> Brief:
     arena, runs = night.arena, list(night.runs)
     trials = [
@@ -32,7 +24,7 @@ def brief_of(night: Night, crashed: Run | None = None, under_way: Sequence[str] 
         if r.status in ("keep", "discard", "crash")
     ]
     return Brief(
-        program=read_program(night),
+        program=night.program,
         script=night.script,
         level=runs[-1].level,
         noise=runs[-1].noise,
@@ -40,7 +32,7 @@ def brief_of(night: Night, crashed: Run | None = None, under_way: Sequence[str] 
         conditions=f"Device {arena.device}, context {arena.context}, budget {arena.settings.budget:g} s",
         trials=trials,
         read_script=night.git.read,
-        notes=_read_notes(night),
+        notes=_read_notes(night.lab.notes),
         hints=night.ledger.hints(night.tag),
         last_run=_last_run(night, next(run for run in reversed(runs) if run.val_bpb is not None)),
         under_way=under_way,
@@ -58,18 +50,15 @@ def workshop_of(night: Night) -> Workshop:
     return Workshop(night.lab.root, files, lambda: hiding(private) if night.arena.protections else [])
 
 
-def _note_files(night: Night) -> list[Path]:
-    found = (file for file in night.lab.notes.rglob("*") if file.is_file() and not file.name.startswith("."))
-    return sorted(file for file in found if file.stat().st_size <= MAX_NOTE_BYTES)[:MAX_NOTES]
-
-
-def _read_notes(night: Night) -> dict[str, str]:
-    notes = {}
-    for file in _note_files(night):
-        try:
-            notes[str(file.relative_to(night.lab.notes))] = read_text(file)
-        except (LabError, OSError):  # a picture or a PDF
-            continue
+def _read_notes(folder: Path) -> dict[str, str]:
+    """Without what editors keep in hidden folders, or what is not text."""
+    notes: dict[str, str] = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for file in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            with suppress(LabError, OSError):
+                if len(notes) < MAX_NOTES and file.is_file() and file.stat().st_size <= MAX_NOTE_BYTES:
+                    notes[str(file.relative_to(folder))] = read_text(file)
     return notes
 
 

@@ -2,15 +2,13 @@
 
 import contextlib
 import math
-import shlex
 import signal
 import time
-from collections.abc import Iterator
 
 from nightlab.errors import LabError
 from nightlab.lab import Lab
 from nightlab.night.audit import FEWEST_SEEDS, SEEDS, audit, audit_seconds
-from nightlab.night.background import staying_awake
+from nightlab.night.background import OutOfTime, interrupted_at, staying_awake
 from nightlab.night.loop import run_night
 from nightlab.night.morning import Reporter
 from nightlab.night.night import Night, open_night
@@ -18,9 +16,12 @@ from nightlab.night.opening import check_comparable
 from nightlab.night.repository import Repository, restore_command
 from nightlab.record.board import Board, describe_audit
 from nightlab.record.ledger import Audit, Ledger
+from nightlab.record.live import Live, write_live
 from nightlab.referee.arena import open_arena
 from nightlab.settings import Settings
 from nightlab.text import note, say
+
+AUDITING = "none: the audit is running"
 
 
 def run(
@@ -29,22 +30,37 @@ def run(
     deadline = math.inf if hours is None else time.monotonic() + 3600 * hours
     _outlast_the_terminal()
     with open_night(lab, settings, tag, origin) as night:
-        with contextlib.suppress(KeyboardInterrupt):  # how a night without limits ends
+        try:
             if run_night(night, experiments, deadline - time.monotonic()) and _has_gained(night):
                 _audit_in_time(night, deadline)
-        night.runs = night.ledger.runs(night.tag)  # an interruption can come between any two steps
-        if not night.runs:
-            raise KeyboardInterrupt
-        night.publish()
-        say("\n" + Board.of_night(night.ledger, night.tag).as_text() + "\n")
-        if page := night.reporter.finish():
-            say(f"The report: {page}")
-        if _has_gained(night) and night.incumbent.commit not in [a.commit for a in night.ledger.audits(night.tag)]:
-            minutes = math.ceil(audit_seconds(night.runs, night.script, SEEDS) / 60)
-            command = f"nightlab audit --tag {shlex.quote(night.tag)}"
-            say(f"To test the gain on fresh seeds and unseen text, in about {minutes} min: {command}")
-        if night.incumbent.script != night.git.store(lab.script.read_bytes()):
-            say(f"To adopt the last kept train.py: {restore_command(night.incumbent.commit)}")
+        except KeyboardInterrupt:  # how a night without limits ends
+            if not night.runs:
+                raise
+        except LabError:
+            if night.runs:
+                with contextlib.suppress(LabError, OSError):  # the first error is the one to report
+                    _sum_up(night)
+            raise
+        _sum_up(night)
+
+
+def _sum_up(night: Night) -> None:
+    night.runs = night.ledger.runs(night.tag)  # an interruption can come between any two steps
+    night.publish()
+    say("\n" + Board.of_night(night.ledger, night.tag).as_text() + "\n")
+    if page := night.reporter.finish():
+        say(f"The report: {page}")
+    best, git = night.incumbent, night.git
+    if _has_gained(night) and best.commit not in [each.commit for each in night.ledger.audits(night.tag)]:
+        minutes = math.ceil(audit_seconds(night.runs, night.script, SEEDS) / 60)
+        say(
+            f"To test the gain on fresh seeds and unseen text, in about {minutes} min: nightlab audit --tag {night.tag}"
+        )
+    committed, working = git.script_in("HEAD"), git.store(night.lab.script.read_bytes())
+    if best.script not in (committed, working):
+        is_saved = working == committed or any(run.script == working for run in night.runs)
+        warning = "" if is_saved else ", in place of your uncommitted changes"
+        say(f"To adopt the last kept train.py{warning}: {restore_command(best.commit)}")
 
 
 def audit_night(lab: Lab, settings: Settings, tag: str | None, seeds: int) -> Audit:
@@ -55,6 +71,8 @@ def audit_night(lab: Lab, settings: Settings, tag: str | None, seeds: int) -> Au
         git, runs = Repository(lab.root), ledger.runs(night.tag)
         arena = open_arena(settings.model_copy(update=night.settings))
         check_comparable(night, arena)
+        note(arena.describe_sandbox())
+        write_live(lab, Live(night.tag, None, AUDITING))
         minutes = math.ceil(audit_seconds(runs, git.read(runs[0].script), seeds) / 60)
         note(f"Auditing night {night.tag} on {seeds} seeds each, in about {minutes} min.")
         result = audit(runs, git, arena, seeds)
@@ -72,26 +90,14 @@ def _audit_in_time(night: Night, deadline: float) -> None:
         note("The hours were too few for an audit.")
         return
     try:
-        with staying_awake(), _interrupted_at(deadline):
+        write_live(night.lab, Live(night.tag, None, AUDITING))
+        with staying_awake(), interrupted_at(deadline):
             result = audit(night.runs, night.git, night.arena, SEEDS, deadline)
-    except LabError as error:
-        note(str(error))
+    except (LabError, OutOfTime) as error:
+        note(str(error) or "The audit did not fit in the hours.")
         return
     night.ledger.add_audit(night.tag, result)
     note(describe_audit(result))
-
-
-@contextlib.contextmanager
-def _interrupted_at(deadline: float) -> Iterator[None]:
-    def give_up(*_: object) -> None:
-        raise LabError("The audit did not fit in the hours.")
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.setitimer(signal.ITIMER_REAL, deadline - time.monotonic())
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _outlast_the_terminal() -> None:

@@ -20,7 +20,7 @@ def give_hint(lab: Lab, text: str) -> str:
         raise LabError(f"A hint takes 1 to {MAX_HINT} characters. Put anything longer in program.md or notes/.")
     lab.make_state()
     with Ledger(lab.ledger) as ledger:
-        ledger.add_hint(hint.encode(errors="replace").decode())
+        ledger.add_hint(hint)
     when = "from its next proposal on" if lab.holder() else "when a night starts or resumes"
     return f"A coding agent will see this {when}. `search` reads no hints."
 

@@ -8,11 +8,11 @@ from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 
-from nightlab.agents.agent import Agent, Call, Finished, Proposal, Unavailable
-from nightlab.agents.checking import Busy
+from nightlab.agents.agent import Agent, Brief, Call, Finished, Proposal, Unavailable
+from nightlab.agents.checking import Busy, OutOfMoney
 from nightlab.agents.search import SearchAgent
 from nightlab.errors import LabError
-from nightlab.night.briefing import brief_of, read_program, steering_marks
+from nightlab.night.briefing import brief_of
 from nightlab.night.night import Night
 from nightlab.night.request import Request
 from nightlab.record.ledger import Edit, Run
@@ -38,10 +38,19 @@ class Desk:
         self._failures, self._wasted, self._retry_at, self._complaint = 0, 0, 0.0, ""
         self._thinking_seconds: float | None = None
         self._patience, self._is_finished = PATIENCE_AT_FIRST, False
+        own = [run for run in night.runs if run.proposer == agent.name]
+        if own and agent is not self._search and not (self._under_way and self._under_way.repairs):
+            self._queue_repair(own[-1])  # in case the night was stopped before its repair
 
     def check(self) -> str:
         night = self._night
-        return self._agent.check(read_program(night), night.script, night.arena.device.kind, self._call())
+        try:
+            return self._agent.check(night.program, night.script, night.arena.device.kind, self._call())
+        except OutOfMoney as error:
+            if not night.runs:
+                raise
+            self._is_finished = True
+            return str(error)
 
     @property
     def doing(self) -> str:
@@ -55,6 +64,7 @@ class Desk:
 
     def next_edit(self, latest_start: float) -> Edit | None:
         """None when the night is over. `latest_start` is on the monotonic clock."""
+        idle_since = time.monotonic()
         while time.monotonic() < latest_start:
             with self._lock:
                 if self._under_way:
@@ -64,8 +74,10 @@ class Desk:
                 if self._under_way:
                     return self._under_way
                 if self._is_done():
+                    if not self._is_owed_more():
+                        note(f"{self._agent.name} has made its {self._quota} proposals. For more, raise --experiments.")
                     return None
-                if self._should_fill_in() and (edit := self._ask_search(FILLING_IN)):
+                if self._should_fill_in(time.monotonic() - idle_since) and (edit := self._ask_search(FILLING_IN)):
                     self._under_way = edit
                     return edit
                 answers = [self._request.answer] if self._request else []
@@ -81,13 +93,12 @@ class Desk:
             self._wasted = 0 if run.total_seconds else self._wasted + 1
             if self._wasted >= WASTED_EDITS:
                 self._pause(self._wasted - WASTED_EDITS, f"Its last {self._wasted} edits were not worth training.")
-            if run.status == "crash" and self._repairs_behind(run) < MAX_REPAIRS:
-                self._crashed.append(run)
+            self._queue_repair(run)
 
     def tend(self) -> None:
         """Keeps one fresh request open, for as long as the agent has work to do."""
         with self._lock:
-            if (request := self._request) and request.marks != steering_marks(self._night):
+            if (request := self._request) and self._is_outdated(request.brief):
                 note(f"The brief or the hints have changed, so {self._agent.name} is asked afresh.")
                 self._drop()
             elif request and request.answer.done() and (error := request.answer.exception()):
@@ -101,13 +112,15 @@ class Desk:
             self._is_finished = True
             self._drop()
 
+    def _is_outdated(self, brief: Brief) -> bool:
+        return (brief.program, brief.hints) != (self._night.program, self._night.ledger.hints(self._night.tag))
+
     def _ask(self) -> None:
         night, crashed = self._night, self._crashed[0] if self._crashed else None
-        marks = steering_marks(night)
         brief = brief_of(night, crashed, [self._under_way.description] if self._under_way else [])
         base = night.git.read(crashed.parent) if crashed else brief.script
         brief = replace(brief, guesses=self._search.guesses(brief))
-        self._request = Request(self._agent, brief, self._call(), base, crashed, marks)
+        self._request = Request(self._agent, brief, self._call(), base, crashed)
 
     def _call(self) -> Call:
         ledger, tag, most = self._night.ledger, self._night.tag, self._night.arena.settings.max_cost
@@ -168,8 +181,7 @@ class Desk:
         self._pause(self._failures, str(error) or repr(error))
         if isinstance(error, Unavailable) and error.retry_at:
             self._retry_at = max(self._retry_at, min(error.retry_at, time.time() + LONGEST_QUOTA_WAIT))
-        else:
-            self._failures += 1
+        self._failures += self._retry_at <= time.time() + LONGEST_PAUSE  # waiting for a quota is no failure
         note(f"{self._agent.name} is {self.doing}")
 
     def _pause(self, setbacks: int, complaint: str) -> None:
@@ -192,13 +204,17 @@ class Desk:
             return self._agent is self._search or not has_deadline or not self._is_owed_more()
         return not (self._request or self._crashed or self._is_owed_more())
 
-    def _should_fill_in(self) -> bool:
+    def _should_fill_in(self, idle_seconds: float) -> bool:
         if self._request is None:
             return True
         night, age = self._night, self._request.age
         whole_run = max(night.arena.settings.budget, night.incumbent.total_seconds)
         expected_wait = (self._thinking_seconds or 0) - age
-        return age > whole_run or expected_wait > max(SHORT_WAIT, whole_run / 10)
+        return max(age, idle_seconds) > whole_run or expected_wait > max(SHORT_WAIT, whole_run / 10)
+
+    def _queue_repair(self, run: Run) -> None:
+        if run.status == "crash" and self._repairs_behind(run) < MAX_REPAIRS:
+            self._crashed.append(run)
 
     def _repairs_behind(self, run: Run) -> int:
         earlier = next((each for each in reversed(self._night.runs) if each.id == run.repairs), None)

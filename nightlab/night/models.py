@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from nightlab.errors import LabError
 from nightlab.files import remove_tree
 from nightlab.lab import Lab
 from nightlab.night.opening import incumbent_of
-from nightlab.record.ledger import Ledger, NightRecord
+from nightlab.record.ledger import Ledger, NightRecord, Run
 from nightlab.referee.checkpoint import Card, find_checkpoint
+from nightlab.text import note
 
 
 def model_folder(lab: Lab, night: NightRecord, commit: str) -> Path:
@@ -17,12 +19,18 @@ def model_folder(lab: Lab, night: NightRecord, commit: str) -> Path:
     return lab.models / f"{commit[:12]}-{conditions}"
 
 
+def best_saved(lab: Lab, night: NightRecord, runs: Sequence[Run]) -> tuple[Path, Card] | None:
+    """The incumbent's, unless saving that failed."""
+    folders = (model_folder(lab, night, run.commit) for run in reversed(runs) if run.status == "keep")
+    return next(filter(None, map(find_checkpoint, folders)), None)
+
+
 def remove_surpassed(lab: Lab, ledger: Ledger, night: NightRecord) -> None:
-    """An earlier night's best goes too, once a night that started from it has done better."""
-    wanted = {model_folder(lab, each, incumbent_of(ledger.runs(each.tag)).commit) for each in ledger.nights()}
-    runs = ledger.runs(night.tag)
-    if incumbent_of(runs) != runs[0]:
-        wanted.discard(model_folder(lab, night, runs[0].commit))
+    """An earlier night's best goes too, once a night that started from it has saved a better one."""
+    saved = {each.tag: best_saved(lab, each, ledger.runs(each.tag)) for each in ledger.nights()}
+    wanted, start = {found[0] for found in saved.values() if found}, ledger.runs(night.tag)[0].commit
+    if (best := saved[night.tag]) and best[1].commit != start:
+        wanted.discard(model_folder(lab, night, start))
     for folder in lab.models.glob("????????????-*"):
         if folder not in wanted:
             remove_tree(folder)
@@ -35,7 +43,9 @@ def find_model(lab: Lab, tag: str | None, manual: bool) -> tuple[Path, Card]:
             if tag or ledger.nights():
                 night = ledger.night(tag)
                 commit = incumbent_of(ledger.runs(night.tag)).commit
-                if found := find_checkpoint(model_folder(lab, night, commit)):
+                if found := best_saved(lab, night, ledger.runs(night.tag)):
+                    if found[1].commit != commit:
+                        note(f"The model of {commit[:7]} was not saved, so this is that of {str(found[1].commit)[:7]}.")
                     return found
                 raise LabError(
                     f"No model is saved for {commit[:7]}, the best of night {night.tag}. Either its train.py gives "

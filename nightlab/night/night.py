@@ -3,12 +3,13 @@
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 from nightlab.corpus.store import repetition_note
+from nightlab.errors import LabError
 from nightlab.lab import Lab
 from nightlab.night.belief import Observation, believe, wants_repeat
 from nightlab.night.measuring import Measurer, for_the_record
@@ -40,6 +41,7 @@ class Night:
         others = [n for n in ledger.nights() if n.fingerprint == arena.fingerprint and n.tag != self.tag]
         self.earlier_runs = [run for night in reversed(others) for run in ledger.runs(night.tag)]
         self.measurer = Measurer(arena, first_run=len(self.runs))
+        self._program = lab.read_program()
         self.reporter = Reporter(lab, git, ledger, self.tag)
 
     @property
@@ -50,6 +52,13 @@ class Night:
     def script(self) -> bytes:
         """The incumbent's train.py, or before the baseline, the one that the night starts from."""
         return self.git.read(self.incumbent.script if self.runs else self.git.script_in(self._start))
+
+    @property
+    def program(self) -> str:
+        """As it stands now, unless an editor is half-way through saving it."""
+        with suppress(LabError):
+            self._program = self.lab.read_program() or self._program
+        return self._program
 
     @property
     def needs_repeat(self) -> bool:
@@ -108,10 +117,10 @@ class Night:
         return self._add(replace(run, status=verdict.status, verdict=verdict.explanation), outcome, not is_try)
 
     def publish(self) -> None:
+        write_results(self.lab.results, self.runs, self.lab.state / "archive")
         branch, best = branch_of(self.tag), self.incumbent.commit
         if obstacle := self.git.advance(branch, best):
             note(f"The branch {branch} stays where it is, as {obstacle}. The best commit is {best[:7]}.")
-        write_results(self.lab.results, self.runs, self.lab.state / "archive")
         self.reporter.update()
 
     def _save_model(self, script: bytes, commit: str, weights: Path) -> None:
@@ -150,7 +159,8 @@ class Night:
         self.runs.append(self.ledger.add(self._record, run, told, settles))
         self.publish()
         if run.status == "keep":
-            remove_surpassed(self.lab, self.ledger, self._record)
+            with suppress(LabError):  # a damaged model is for `sample` to report
+                remove_surpassed(self.lab, self.ledger, self._record)
         note(f"  {run.status} {run.commit[:7]}  {run.verdict}")
         return self.runs[-1]
 

@@ -49,16 +49,19 @@ def choose_opening(
     last = next((night for night in nights.values() if night.fingerprint == arena.fingerprint), None)
     runs = ledger.runs(last.tag) if last else []
     known = {run.script for run in runs if run.status == "keep"}
-    if chosen is None and working is not None and git.store(working) not in {committed, *known}:
-        raise LabError(
-            "train.py has uncommitted changes. Commit them to start from them, test them with "
-            "`nightlab try -m TEXT`, or leave them aside with `--from HEAD`."
-        )
     continues = last is not None and committed in {last.head_script, *known}
     is_recent = bool(runs) and time.time() - runs[-1].finished < RESUME_WITHIN
-    if last and tag is None and is_recent and (chosen == runs[0].commit if chosen else continues):
+    if last and tag is None and is_recent and (chosen == runs[0].commit if chosen else continues or working is None):
         return _resumed(last, runs, arena, chosen)
+    if chosen is None and working is not None and git.store(working) not in {committed, *known}:
+        usual = incumbent_of(runs).commit[:12] if continues else "HEAD"
+        raise LabError(
+            "train.py has uncommitted changes. Commit them to start from them, test them with "
+            f"`nightlab try -m TEXT`, or leave them aside with `--from {usual}`."
+        )
 
+    if git.find("refs/heads/autoresearch"):
+        raise LabError("Your branch `autoresearch` is in the way of `autoresearch/<tag>`. Rename it: git branch -m")
     if tag is None:
         today = f"{time.strftime('%b').lower()}{time.localtime().tm_mday}"
         tags = itertools.chain([today], (f"{today}-{number}" for number in itertools.count(2)))

@@ -9,13 +9,13 @@ from nightlab.record.ledger import Run
 
 
 class Request:
-    def __init__(self, agent: Agent, brief: Brief, call: Call, base: bytes, crashed: Run | None, marks: object) -> None:
+    def __init__(self, agent: Agent, brief: Brief, call: Call, base: bytes, crashed: Run | None) -> None:
         self.base = base  # the incumbent that the edit will change
-        self.crashed, self.marks, self.asked = crashed, marks, time.monotonic()
+        self.brief, self.crashed, self.asked = brief, crashed, time.monotonic()
         self.answer: Future[Proposal] = Future()
         self.seconds = 0.0  # that the answer took
         self._call = call
-        self._thread = threading.Thread(target=self._ask, args=(agent, brief), daemon=True)
+        self._thread = threading.Thread(target=self._ask, args=(agent,), daemon=True)
         self._thread.start()
 
     @property
@@ -26,9 +26,9 @@ class Request:
         self._call.dropped.set()
         self._thread.join(timeout=2)
 
-    def _ask(self, agent: Agent, brief: Brief) -> None:
+    def _ask(self, agent: Agent) -> None:
         try:
-            proposal = agent.propose(brief, self._call)
+            proposal = agent.propose(self.brief, self._call)
         except Exception as error:
             self.answer.set_exception(error)
         else:

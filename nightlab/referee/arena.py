@@ -34,7 +34,7 @@ class Arena:
     corpus: Corpus
     compiled: Path  # the compile cache
     private: tuple[Path, ...]  # what holds held-out text or test scores
-    split: Literal["val", "test"] = "val"
+    split: Literal["val", "test"] = "val"  # a run on the test split starts with an empty compile cache
 
     @property
     def context(self) -> int:

@@ -54,8 +54,9 @@ class Clock:
         """Scoring may begin with one-off work, such as loading kernels, but not with more training."""
         if self.training_seconds + seconds > self._limit + 0.02 * self.budget + 2:
             raise Foul(
-                f"The model's first call from evaluate_bpb computed for {seconds:.1f} s longer than the others, "
-                "compilation aside, and that passes the budget. Finish all training and fitting before you call it."
+                f"The model's first call from evaluate_bpb computed for {seconds:.1f} s more than scoring needs, "
+                "compilation aside, and that passes the budget. Finish all training and fitting before you call it, "
+                "or score in smaller batches."
             )
 
     @property

@@ -1,7 +1,10 @@
 """The one thing that runs share. It is kept as it stood when the clock started, so no learning carries over."""
 
+import contextlib
+import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -9,27 +12,31 @@ from typing import Self
 
 from filelock import FileLock
 
-from nightlab.files import entries_under, sha256_of, write_atomically
+from nightlab.errors import LabError
+from nightlab.files import entries_under, remove_tree, sha256_of, write_atomically
 
 MAX_BYTES, MAX_FILES = 4 * 2**30, 20_000  # past either, it is emptied
 
 
 class CompileCache:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, starts_empty: bool = False) -> None:
+        self.folder, self._starts_empty = folder, starts_empty
         # Beside the folder, out of the run's reach. The seal outlasts a supervisor that is killed.
         self._seal, self._lock = Path(f"{folder}.seal"), FileLock(f"{folder}.lock")
 
     @property
     def environment(self) -> dict[str, str]:
         """TMPDIR is here because torch keeps its precompiled headers in it."""
+        folder = plain_name(self.folder)
         names = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton", "CUDA_CACHE_PATH": "cuda"}
-        return {variable: str(self.folder / name) for variable, name in (names | {"TMPDIR": "tmp"}).items()}
+        return {variable: str(folder / name) for variable, name in (names | {"TMPDIR": "tmp"}).items()}
 
     def __enter__(self) -> Self:
         self._lock.acquire()
         if self._seal.exists():
             self._roll_back()
+        if self._starts_empty:
+            remove_tree(self.folder)
         (self.folder / "tmp").mkdir(parents=True, exist_ok=True)
         os.utime(self.folder)
         self._opened = self.folder.stat().st_ctime_ns
@@ -53,20 +60,34 @@ class CompileCache:
             self._lock.release()
 
     def _roll_back(self) -> None:
-        """Without a seal the run got no further than its warm-up, and all that it wrote stays."""
+        """Without a seal the run got no further than its warm-up, and all that it compiled stays."""
         sealed = json.loads(self._seal.read_bytes()) if self._seal.exists() else None
-        sizes = []
+        sizes, scratch = [], f"{self.folder}/tmp/"
         for path, status in entries_under(str(self.folder)):
             version, digest = (_version(status), "") if sealed is None else sealed.get(path, (None, ""))
-            if version == _version(status) and (not digest or digest == sha256_of(Path(path))):
+            is_scratch = path.startswith(scratch) and not path.startswith(scratch + "torchinductor_")
+            if not is_scratch and version == _version(status) and (not digest or digest == sha256_of(Path(path))):
                 sizes.append(status.st_size)
             elif stat.S_ISDIR(status.st_mode):
                 shutil.rmtree(path)
             else:
                 Path(path).unlink()
-        if sum(sizes) > MAX_BYTES or len(sizes) > MAX_FILES:
-            shutil.rmtree(self.folder)
+        if self._starts_empty or sum(sizes) > MAX_BYTES or len(sizes) > MAX_FILES:
+            remove_tree(self.folder)
         self._seal.unlink(missing_ok=True)
+
+
+def plain_name(folder: Path) -> Path:
+    """The folder, or a link to it: torch hands this path to the C++ compiler without quoting it."""
+    if not re.search(r"[\s'\"\\]", str(folder)):
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    link = Path("/tmp", f"nightlab-{os.getuid()}-{hashlib.sha256(bytes(folder)).hexdigest()[:12]}")
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(folder)
+    if link.lstat().st_uid != os.getuid() or link.resolve() != folder.resolve():
+        raise LabError(f"{link} is in the way. Remove it, or choose a `cache` with no spaces or quotes in its path.")
+    return link
 
 
 def _version(status: os.stat_result) -> int:

@@ -18,7 +18,7 @@ from nightlab.referee.compile_cache import CompileCache
 from nightlab.referee.kernels import fetch_kernels
 from nightlab.referee.sandbox.launch import confining
 from nightlab.referee.sandbox.policy import run_environment, run_policy
-from nightlab.referee.wire import CHANNEL_VARIABLE, Channel
+from nightlab.referee.wire import CHANNEL_VARIABLE, RULES_VARIABLE, Channel
 from nightlab.template import TEMPLATE
 
 
@@ -34,7 +34,7 @@ class Launched:
 def launch(script: bytes, arena: Arena, **variables: str) -> Iterator[Launched]:
     with ExitStack() as stack:
         stack.callback(take_turn(arena.device).release)
-        cache = stack.enter_context(CompileCache(arena.compiled))
+        cache = stack.enter_context(CompileCache(arena.compiled, starts_empty=arena.split == "test"))
         folder = Path(f"{cache.folder}.run")  # always this one, so that the next run removes what a killed one left
         remove_tree(folder)
         folder.mkdir()
@@ -46,6 +46,7 @@ def launch(script: bytes, arena: Arena, **variables: str) -> Iterator[Launched]:
         )
         ours, theirs = map(stack.enter_context, socket.socketpair())
         env |= arena.environment | cache.environment | variables | {CHANNEL_VARIABLE: str(theirs.fileno())}
+        env.pop(RULES_VARIABLE, None)
         command = [*launcher, sys.executable, "-u", "train.py"]
         process = stack.enter_context(Child(command, folder, env, pass_fds=[theirs.fileno()]))
         theirs.close()

@@ -17,6 +17,7 @@ from nightlab.referee.scoring import Score, score
 from nightlab.referee.wire import GARBLED, Channel, Message
 
 MAX_CURVE_POINTS = 1000
+SLOWEST_CALL = 10  # seconds; more is charged to the budget, or a model could fit itself anew in every call
 ONLY_TRAIN = 'Only the "train" split can be loaded. Held-out text is reached through evaluate_bpb alone.'
 
 
@@ -112,7 +113,7 @@ class Match:
         player = RemotePlayer(self._channel)
         self.score = score(player, self._arena.exam(), int(request.number("batch_size")))
         first, *others = player.seconds
-        self.clock.check_late_work(first - player.idle_seconds - 3 * statistics.median(others))
+        self.clock.check_late_work(first - player.idle_seconds - min(3 * statistics.median(others), SLOWEST_CALL))
         self.scoring_seconds = time.monotonic() - began
         self.is_wanted = self._wants(self.score.bpb)
         self._channel.send("scored", bpb=self.score.bpb, save=self.is_wanted)

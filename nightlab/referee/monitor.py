@@ -52,7 +52,7 @@ class Monitor:
         self.paused_seconds = 0.0  # at any stage
         self.excess = ""  # why the run was ended
         self._run, self._clock, self._folders = run, clock, folders
-        self._most_memory = (settings.memory_limit or 0.9 * psutil.virtual_memory().total / GB) * GB
+        self._most_memory = (settings.memory_limit or 0.9 * _machine_memory() / GB) * GB
         self._free = self._free_space()
         self._most_disk = min(settings.disk_limit * GB, 0.9 * self._free)
         self._began = time.time()
@@ -74,7 +74,7 @@ class Monitor:
             with contextlib.suppress(psutil.Error, OSError):  # a process ended as we looked
                 processes = [] if is_last else psutil.Process(self._run.pid).children(recursive=True)
                 self._count_losses(_sample(processes))
-                self.excess = self.excess or self._memory_excess(processes) or self._disk_excess()
+                self.excess = self.excess or self._memory_excess(processes) or self._disk_excess(processes)
             if self.excess:
                 self._run.end()
 
@@ -91,20 +91,30 @@ class Monitor:
         # The resident size is quick to read, but counts shared pages in each process.
         if sum(each.memory_info().rss for each in processes) <= self._most_memory:
             return ""
-        if sum(each.memory_full_info().uss for each in processes) <= self._most_memory:
+        exact = (each.memory_full_info() for each in processes)
+        if sum(getattr(each, "pss", each.uss) for each in exact) <= self._most_memory:
             return ""
         return f"It used more than {self._most_memory / GB:.3g} GB of memory (memory_limit)."
 
-    def _disk_excess(self) -> str:
+    def _disk_excess(self, processes: Sequence[psutil.Process]) -> str:
         if self._free - self._free_space() <= self._most_disk:  # quick, but counts others' writing
             return ""
-        files = (status for folder in self._folders for _, status in entries_under(str(folder)))
+        files = [status for folder in self._folders for _, status in entries_under(str(folder))]
+        opened = (link.stat() for each in processes for link in Path(f"/proc/{each.pid}/fd").glob("*") if link.exists())
+        files += {status.st_ino: status for status in opened if status.st_nlink == 0}.values()  # temporary files
         if sum(512 * each.st_blocks for each in files if each.st_ctime >= self._began) <= self._most_disk:
             return ""
         return f"It wrote more than {self._most_disk / GB:.3g} GB to disk (disk_limit, or most of the free space)."
 
     def _free_space(self) -> int:
         return shutil.disk_usage(self._folders[0]).free
+
+
+def _machine_memory() -> int:
+    """A container may have less than its host."""
+    limits = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    stated = (file.read_text().strip() for file in limits if file.exists())
+    return min([psutil.virtual_memory().total, *(int(each) for each in stated if each.isdecimal())])
 
 
 def _sample(processes: Sequence[psutil.Process]) -> Sample:

@@ -31,22 +31,15 @@ class ModelPlayer:
     def __init__(self, model: Model, vocabulary: int, device: torch.device) -> None:
         self._model, self._vocabulary, self._device = model, vocabulary, device
         self._logits = torch.empty(0)
-        self._efforts: list[Effort] = []  # of the first two batches
+        self.idle_seconds: float | None = None  # how much of the first batch's time went on compiling or waiting
 
     def nats(self, batch: Tokens) -> NDArray[np.float32]:
-        if len(self._efforts) == 2:
+        if self.idle_seconds is not None:
             return self._nats(batch)
         with Effort() as effort:
             nats = self._nats(batch)
-        self._efforts.append(effort)
-        if effort.backward_passes < self._efforts[0].backward_passes:
-            raise Foul("The model trained itself in its first call from evaluate_bpb. Train before you call that.")
+        self.idle_seconds = effort.idle_seconds
         return nats
-
-    @property
-    def idle_seconds(self) -> float:
-        """How much of the first batch's time went on compiling or waiting."""
-        return self._efforts[0].idle_seconds
 
     @torch.no_grad()
     def _nats(self, batch: Tokens) -> NDArray[np.float32]:

@@ -16,8 +16,9 @@ from nightlab.referee.arena import make_arena
 from nightlab.referee.checkpoint import Card
 from nightlab.referee.launching import launch
 from nightlab.referee.outcome import Foul
+from nightlab.referee.sandbox.probe import PROTECTIONS
 from nightlab.settings import Settings
-from nightlab.text import last_lines
+from nightlab.text import last_lines, note
 
 
 def sample(folder: Path, card: Card, settings: Settings, prompt: str, count: int, temperature: float) -> Iterator[str]:
@@ -27,6 +28,8 @@ def sample(folder: Path, card: Card, settings: Settings, prompt: str, count: int
     arena = make_arena(settings, find_device(card.device), Corpus("", folder, "", public=folder))
     # A cache of its own, since this script holds trained weights from its first line.
     arena = replace(arena, compiled=arena.compiled.with_name(arena.compiled.name + "-sampling"))
+    if len(arena.protections) < len(PROTECTIONS):
+        note(arena.describe_sandbox())
     tokens = tokenizer.encode(prompt, prepend=tokenizer.get_bos_token_id())[-card.context :]
     with launch((folder / "train.py").read_bytes(), arena, TORCHDYNAMO_DISABLE="1") as run:
         try:

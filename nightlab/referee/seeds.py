@@ -1,5 +1,7 @@
 """Makes the referee's seed the only one. Lives in the run's process."""
 
+import hashlib
+import multiprocessing
 import random
 from collections.abc import Callable
 from typing import Any
@@ -18,13 +20,15 @@ SEEDERS = [
 
 
 def impose_seed(seed: int) -> None:
-    """A script may still seed, as autoresearch's does. Its values only name streams, in the order that they come."""
-    streams: dict[str, int] = {}
+    """A script may still seed, as autoresearch's does. Its first value gives `seed`, and others are mixed with it."""
+    streams, unclaimed = {str(seed): seed}, [seed]
 
     def imposing(seeder: Callable[[int], object]) -> Callable[..., object]:
         def seed_instead(*asked: Any, **named: Any) -> object:
             name = str([*asked, *named.values(), None][0])
-            chosen = streams.setdefault(name, (seed + 1_000_003 * len(set(streams.values()))) % 2**32)
+            is_first = unclaimed and not multiprocessing.parent_process()  # each worker would claim it
+            mixed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:4])
+            chosen = streams.setdefault(name, unclaimed.pop() if is_first else mixed)
             streams[str(chosen)] = chosen  # one seeder calls another
             return seeder(chosen)
 

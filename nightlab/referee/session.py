@@ -1,13 +1,18 @@
 """A run's link to its data, clock and score: through the referee, or directly in a manual run."""
 
 import contextlib
+import json
+import multiprocessing.heap
 import os
 import socket
 import sys
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
+from typing import NoReturn
 
 from nightlab.corpus.batches import batches
 from nightlab.corpus.store import Tokens, map_tokens
@@ -16,14 +21,16 @@ from nightlab.errors import LabError
 from nightlab.lab import Lab
 from nightlab.referee.arena import Rules, open_arena
 from nightlab.referee.checkpoint import WEIGHTS, save_checkpoint
+from nightlab.referee.compile_cache import plain_name
 from nightlab.referee.exam import Player
 from nightlab.referee.match import ONLY_TRAIN
 from nightlab.referee.outcome import Foul
 from nightlab.referee.scoring import score
-from nightlab.referee.wire import CHANNEL_VARIABLE, Channel
+from nightlab.referee.wire import CHANNEL_VARIABLE, RULES_VARIABLE, Channel
 from nightlab.text import note
 
 Saver = Callable[[Path], None]  # writes the model's weights
+_TALKING = threading.RLock()  # a script may draw its batches in another thread
 
 
 class Session(ABC):
@@ -50,8 +57,9 @@ class TrainingSession(Session):
     _tokens: Tokens
 
     def start_clock(self) -> None:
-        if self._started is None:
-            self._tokens, self._started = self._start()
+        with _TALKING:
+            if self._started is None:
+                self._tokens, self._started = self._start()
 
     def batches(self, rows: int, length: int, split: str) -> Iterator[tuple[Tokens, int]]:
         if split != "train":
@@ -77,12 +85,18 @@ class TrainingSession(Session):
 class RefereedSession(TrainingSession):
     def __init__(self, channel: Channel, rules: Rules) -> None:
         self._channel, self.rules, self._folder = channel, rules, Path.cwd()
+        self._scorer: int | None = None
+        multiprocessing.heap.Arena._dir_candidates = []  # type: ignore[attr-defined]  # it would choose /dev/shm
 
     def tell(self, kind: str, **fields: float) -> None:
-        self._channel.send(kind, None, **fields)
+        with _TALKING:
+            if self._scorer in (None, threading.get_ident()):  # a thread that prefetches may not have stopped yet
+                self._channel.send(kind, None, **fields)
 
     def score(self, player: Player, batch_size: int, gpu_memory_mb: float, save: Saver) -> float:
-        self.tell("score", batch_size=batch_size, gpu_memory_mb=gpu_memory_mb)
+        with _TALKING:
+            self.tell("score", batch_size=batch_size, gpu_memory_mb=gpu_memory_mb)
+            self._scorer = threading.get_ident()
         while (question := self._channel.receive()).kind != "scored":
             try:
                 is_batch = question.kind == "nats"
@@ -105,8 +119,11 @@ class RefereedSession(TrainingSession):
             return map_tokens(file), self._channel.receive().number("at")
 
     def _warm_up_batch(self, rows: int, length: int) -> Tokens | None:
-        self.tell("warm_up", rows=rows, length=length)
-        reply = self._channel.receive()
+        with _TALKING:
+            if self._started is not None:
+                return None
+            self.tell("warm_up", rows=rows, length=length)
+            reply = self._channel.receive()
         return reply.array if reply.kind == "batch" else None
 
 
@@ -122,7 +139,9 @@ class ManualSession(TrainingSession):
         self._turn = take_turn(self._arena.device)  # held until the process ends
         self.rules = self._arena.rules()
         # Its own cache, since nothing here keeps a script from leaving weights in it.
-        os.environ.update(self._arena.environment, TORCHINDUCTOR_CACHE_DIR=str(self._arena.settings.cache / "manual"))
+        os.environ.update(
+            self._arena.environment, TORCHINDUCTOR_CACHE_DIR=str(plain_name(self._arena.settings.cache / "manual"))
+        )
 
     def tell(self, kind: str, **fields: float) -> None:
         """There is no referee to tell."""
@@ -143,7 +162,27 @@ class ManualSession(TrainingSession):
         return None
 
 
+class WorkerSession(Session):
+    """In a process that the script has spawned, which imports `prepare` again."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError("Only the script's main process can use the data, the clock and the score.")
+
+    start_clock = batches = tell = score = _refuse
+
+
 def open_session(lab: Path) -> Session:
+    if inherited := os.environ.get(RULES_VARIABLE):
+        return WorkerSession(Rules(**json.loads(inherited)))
+    session = _open_in_main_process(lab)
+    os.environ[RULES_VARIABLE] = json.dumps(asdict(session.rules))
+    return session
+
+
+def _open_in_main_process(lab: Path) -> Session:
     if not (descriptor := os.environ.get(CHANNEL_VARIABLE)):
         return ManualSession(Lab(lab))
     os.set_inheritable(int(descriptor), False)

@@ -28,8 +28,8 @@ def save_weights(model: object, shape: tuple[int, int], device: torch.device, pa
         about["witness"] = _witness(lambda row: model(row.repeat(shape[0], 1))[0], shape[1], device).tolist()
     try:
         save_model(getattr(model, "_orig_mod", model), str(path), {"nightlab": json.dumps(about)})
-    except (SafetensorError, RuntimeError, ValueError) as error:
-        raise LabError(str(error)) from None
+    except Exception as error:  # the module is anyone's, and its score must not be lost over this
+        raise LabError(repr(error)) from None
 
 
 def rebuild(path: Path, length: int, device: torch.device) -> Callable[[Tensor], Tensor] | None:

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from nightlab.referee.outcome import Foul
 
 CHANNEL_VARIABLE = "NIGHTLAB_REFEREE_SOCKET"
+RULES_VARIABLE = "NIGHTLAB_RUN_RULES"
 SIZES = struct.Struct("<II")
 MAX_HEADER_BYTES = 2**16
 MAX_ARRAY_BYTES = 2**30
 DTYPES = {name: np.dtype(name) for name in ("uint16", "int64", "float32")}
-GARBLED = "It sent the referee a garbled message. Use `prepare` as it is, from one thread."
+GARBLED = "It sent the referee a garbled message. Use `prepare` as it is, from one process."
 
 
 @dataclass(frozen=True)
