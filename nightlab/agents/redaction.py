@@ -63,7 +63,7 @@ def _safe_errors() -> Iterator[None]:
     except Unavailable as error:
         raise Unavailable(_safe_line(str(error), ERROR_CHARACTERS), error.retry_at) from None
     except LabError as error:
-        raise LabError(_safe_line(str(error), ERROR_CHARACTERS)) from None
+        raise type(error)(_safe_line(str(error), ERROR_CHARACTERS)) from None
 
 
 def _safe_line(text: str, limit: int = 300) -> str:

@@ -78,7 +78,7 @@ class CompileCache:
 
 
 def plain_name(folder: Path) -> Path:
-    """The folder, or a link to it: torch hands this path to the C++ compiler without quoting it."""
+    """The folder, or a link to it: torch hands its own path and its cache's to the C++ compiler without quotes."""
     if not re.search(r"[\s'\"\\]", str(folder)):
         return folder
     folder.mkdir(parents=True, exist_ok=True)
@@ -86,7 +86,7 @@ def plain_name(folder: Path) -> Path:
     with contextlib.suppress(FileExistsError):
         link.symlink_to(folder)
     if link.lstat().st_uid != os.getuid() or link.resolve() != folder.resolve():
-        raise LabError(f"{link} is in the way. Remove it, or choose a `cache` with no spaces or quotes in its path.")
+        raise LabError(f"{link} is in the way. Remove it, or move {folder} to a path with no spaces or quotes.")
     return link
 
 

@@ -14,7 +14,7 @@ from nightlab.files import remove_tree
 from nightlab.lab import Lab
 from nightlab.process import Child
 from nightlab.referee.arena import Arena
-from nightlab.referee.compile_cache import CompileCache
+from nightlab.referee.compile_cache import CompileCache, plain_name
 from nightlab.referee.kernels import fetch_kernels
 from nightlab.referee.sandbox.launch import confining
 from nightlab.referee.sandbox.policy import run_environment, run_policy
@@ -47,7 +47,8 @@ def launch(script: bytes, arena: Arena, **variables: str) -> Iterator[Launched]:
         ours, theirs = map(stack.enter_context, socket.socketpair())
         env |= arena.environment | cache.environment | variables | {CHANNEL_VARIABLE: str(theirs.fileno())}
         env.pop(RULES_VARIABLE, None)
-        command = [*launcher, sys.executable, "-u", "train.py"]
+        python = sys.executable.replace(sys.prefix, str(plain_name(Path(sys.prefix))), 1)
+        command = [*launcher, python, "-u", "train.py"]
         process = stack.enter_context(Child(command, folder, env, pass_fds=[theirs.fileno()]))
         theirs.close()
         yield Launched(process, Channel(ours), folder, cache)
