@@ -29,8 +29,8 @@ def bpb(run: Outcome) -> float:
 
 
 def speed(run: Outcome) -> float:
-    """Counts any tokens drawn in warm-up too, which flatters a script that trains on them."""
-    return run.tokens / max(run.training_seconds, 1e-9)
+    """Without the tokens drawn before the clock."""
+    return (run.tokens - run.warm_up_tokens) / max(run.training_seconds, 1e-9)
 
 
 def report(name: str, values: Sequence[float], *, least: float | None = None, most: float | None = None) -> bool:

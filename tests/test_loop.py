@@ -137,6 +137,11 @@ def test_a_hung_run_does_not_pass_the_hours(lab):
     )
 
 
+def test_a_last_repair_that_fails_holds_nothing_up(lab, tmp_path):
+    nightlab("run", "--agent", agent_doing(tmp_path, BREAK, repair="exit 1"), "--experiments", 1, cwd=lab)
+    assert proposers(lab) == ["cmd"]
+
+
 def test_a_crash_gets_two_repairs_at_most(lab, tmp_path):
     nightlab("run", "--agent", agent_doing(tmp_path, BREAK, repair=BREAK), "--experiments", 1, cwd=lab)
     assert [run.status for run in ledger_runs(lab) if run.proposer == "cmd"] == ["crash"] * 3

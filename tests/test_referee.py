@@ -74,7 +74,7 @@ def test_the_clock_starts_when_the_allowance_is_spent_and_batches_are_never_reus
     )
     assert outcome.status == "ok", outcome.reason
     assert 0.3 <= outcome.training_seconds < 1.5
-    assert outcome.tokens == 13 * 8192
+    assert (outcome.tokens, outcome.warm_up_tokens) == (13 * 8192, 12 * 8192)
     assert [loss for _, loss in outcome.curve] == [1.25]
     assert len(outcome.log) < 600_000
     assert outcome.peak_memory_mb > 50

@@ -1,3 +1,4 @@
+import email
 import os
 import signal
 import socket
@@ -112,6 +113,12 @@ def test_a_folder_that_holds_a_hidden_one_is_allowed_piece_by_piece(tmp_path):
     (tmp_path / "app/link").symlink_to("data")
     allowed = carve([tmp_path, tmp_path / "app/data/venv"], [tmp_path / "app/data"])
     assert {str(path.relative_to(tmp_path)) for path in allowed} == {"app/lib", "other", "app/data/venv"}
+
+
+def test_a_corpus_inside_python_s_library_does_not_break_imports():
+    assert (
+        log_of("import email.message; print('imported')", arena_with(data=Path(email.__file__).parent)) == "imported\n"
+    )
 
 
 def test_seatbelt_s_inner_rules_come_last_and_paths_stay_text():

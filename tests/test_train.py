@@ -278,6 +278,13 @@ def test_sizes_follow_the_card(train, monkeypatch, gigabytes, depth, width, rows
     assert 2 * knobs.ngram_rows * knobs.width * 4 <= memory / 8
 
 
+@pytest.mark.parametrize("budget", [15, 30])
+def test_a_short_gpu_run_has_the_size_that_was_measured(train, monkeypatch, budget):
+    monkeypatch.setattr(train, "MAX_SEQ_LEN", 2048)
+    knobs = train.fit(cuda_knobs(train), 85e9, budget)
+    assert (knobs.depth, knobs.width, knobs.step_tokens, knobs.ngram_rows) == (4, 384, 2**16, 2**19)
+
+
 def test_the_gpu_path_traces_whole_with_tensors_that_hold_no_data(train, monkeypatch):
     monkeypatch.setattr(train, "MAX_SEQ_LEN", 2048)
     monkeypatch.setattr(train, "DEVICE", torch.device("meta"))

@@ -195,11 +195,10 @@ class Desk:
 
     def _is_done(self) -> bool:
         has_deadline = self._deadline < math.inf
-        if self._failures >= self._patience:
-            if not self._is_owed_more():
-                return True
-            if self._quota is not None and not has_deadline:
-                raise LabError(f"{self._agent.name} has failed {self._failures} times in a row: {self._complaint}")
+        if self._failures and not self._is_owed_more():  # a last repair is not worth waiting for
+            return True
+        if self._failures >= self._patience and self._quota is not None and not has_deadline:
+            raise LabError(f"{self._agent.name} has failed {self._failures} times in a row: {self._complaint}")
         if self._is_finished:  # hours that are left after the money has run out go to `search`
             return self._agent is self._search or not has_deadline or not self._is_owed_more()
         return not (self._request or self._crashed or self._is_owed_more())

@@ -56,6 +56,7 @@ def judge(
         probe_seconds=score.probe_seconds if score else 0.0,
         script_seconds=run.seconds,
         tokens=match.tokens,
+        warm_up_tokens=match.warm_up_tokens,
         val_bytes=score.bytes if score else 0,
         peak_memory_mb=match.gpu_memory_mb if arena.device.kind == "cuda" else run.peak_memory_mb,
         seed=rules.seed,

@@ -31,7 +31,7 @@ class Match:
         self.clock = Clock(rules.budget, arena.device.profile.step_tokens)
         self.score: Score | None = None
         self.is_wanted, self._wants = False, wants
-        self.tokens = 0
+        self.tokens = self.warm_up_tokens = 0
         self.gpu_memory_mb = 0.0
         self.scoring_seconds = 0.0
         self.curve: list[tuple[float, float]] = []
@@ -87,7 +87,7 @@ class Match:
         if not 0 < rows * length <= self.clock.allowance - self.tokens:
             self._channel.send("allowance_spent")
             return
-        self.tokens += rows * length
+        self.tokens = self.warm_up_tokens = self.tokens + rows * length
         tokens = map_tokens(self._arena.corpus.train_file)
         self._channel.send("batch", warm_up_batch(tokens, self.tokens - rows * length, rows, length))
 

@@ -25,6 +25,7 @@ class Outcome:
     probe_seconds: float = 0.0  # the part of scoring that only checks
     script_seconds: float = 0.0  # from its process's start to its end
     tokens: int = 0  # training tokens that the run drew
+    warm_up_tokens: int = 0  # those of them before the clock
     val_bytes: int = 0
     peak_memory_mb: float = 0.0  # the GPU's on CUDA, else the process's
     seed: int = 0

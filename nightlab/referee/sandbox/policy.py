@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -34,10 +35,11 @@ def run_policy(read: Sequence[Path], write: Sequence[Path], hidden: Sequence[Pat
     tools = [Path(each) for name in TOOL_FOLDERS for each in os.environ.get(name, "").split(os.pathsep) if each]
     devices = _matching("/dev", PLAIN_DEVICES + GPU_DEVICES * uses_cuda)
     threads = [Path("/proc")] * uses_cuda  # CUDA fails to start in any process where it can't name them
+    libraries = _resolved([Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")])  # even as a corpus
     return Policy(
         read=_resolved([*system, *python, *tools, *_compiler_folders(), PACKAGE, *read]),
         write=_resolved([*devices, *threads, *write]),
-        hidden=_resolved([Path.home(), *hidden]),
+        hidden=[each for each in _resolved([Path.home(), *hidden]) if not any(map(each.is_relative_to, libraries))],
         listed=[PACKAGE.parent],
     )
 
