@@ -535,20 +535,21 @@ def utilisation(model: GPT, tokens_per_second: float) -> float:
 def train(trainer: Trainer, loader: Iterator[tuple[Tensor, Tensor, int]], passes: int, corpus_tokens: int) -> int:
     """Runs until the budget is spent, and returns the number of steps."""
     model, knobs = trainer.model, trainer.model.knobs
-    steps, progress, smooth_loss, shown, epochs_left = 0, 0.0, 0.0, 0.0, 0
+    steps, progress, smooth_loss, shown, epochs_left, wiped = 0, 0.0, 0.0, 0.0, 0, 0.0
     while progress < 1:
         loss = trainer.step([next(loader)[:2] for _ in range(passes)], progress)
         if not loss < 2 * math.log(len(model.head)):  # twice as bad as guessing, or NaN
             sys.exit(f"\nFAIL: the loss is {loss:.4g} at step {steps}")
-        steps, seconds = steps + 1, prepare.elapsed()
-        epochs = steps * knobs.step_tokens / corpus_tokens
+        steps, seconds, epochs = steps + 1, prepare.elapsed(), (steps + 1) * knobs.step_tokens / corpus_tokens
         progress = max(seconds / TIME_BUDGET, epochs / knobs.max_epochs)
 
         # An n-gram row learns its one example by heart, and a model that meets the example again comes to
         # trust such rows blindly. Wiping them whenever a whole number of epochs is left prevents that.
         if (left := int(epochs / progress - epochs)) < epochs_left:
             model.table[model.ngram_span].zero_()
+            wiped = epochs
         epochs_left = min(left, epochs_left) if progress > 0.02 else left  # the first estimates are rough
+        progress = progress if epochs_left else max(progress, epochs / (wiped + 1))  # end before any text returns
 
         smooth_loss += (loss - smooth_loss) / min(steps, 20)
         if progress - shown >= 0.005 or progress >= 1:
@@ -556,7 +557,7 @@ def train(trainer: Trainer, loader: Iterator[tuple[Tensor, Tensor, int]], passes
             print(f"{seconds:5.1f} s  step {steps}  epoch {epochs:.2f}  loss {smooth_loss:.4f} ", end=end, flush=True)
             prepare.log_loss(smooth_loss)
     if seconds < TIME_BUDGET:
-        print(f"Stopped early: the corpus is small, and has been read {knobs.max_epochs:g} times (max_epochs).")
+        print(f"Stopped early: the corpus is small, and has been read {epochs:.2f} times (see max_epochs).")
     return steps
 
 

@@ -235,6 +235,20 @@ def test_ngram_rows_are_wiped_when_whole_epochs_are_left(train, monkeypatch, epo
     assert [index / 100 for index, mark in enumerate(marks) if index and not mark] == pytest.approx(wiped_at, abs=0.02)
 
 
+@pytest.mark.parametrize(("epochs", "read"), [(0.9, 0.9), (1.01, 1), (1.1, 1), (2.1, 2.08)])
+def test_a_run_that_outpaces_its_estimate_ends_before_text_returns(train, monkeypatch, epochs, read):
+    progresses = []
+
+    def elapsed():  # the first steps are slow
+        share = len(progresses) / (1000 * epochs)
+        return (share + min(0.24 * share, 0.01) * (1 - share)) * train.TIME_BUDGET
+
+    trainer = SimpleNamespace(model=trainer_with(train).model, step=lambda _, at: progresses.append(at) or 1.0)
+    monkeypatch.setattr(train.prepare, "elapsed", elapsed)
+    assert train.train(trainer, iter([]), passes=0, corpus_tokens=1000 * 512) / 1000 == pytest.approx(read, abs=0.01)
+    assert progresses[-1] > 0.99
+
+
 @pytest.mark.parametrize(
     ("capability", "kernels"),
     [
