@@ -43,7 +43,7 @@ class Player:
         return np.log(np.exp(logits).sum()) - logits[batch[:, 1:]]
     def logits(self, rows, columns):
         return np.tile(logits, (len(rows), 1))
-session.score(Player(), 64, 0)
+session.score(Player(), 64, 0, save=lambda path: None)
 """
 FILE = f"commit\tval_bpb\tstatus\tnotes\na\t1.5\tkeep\tfirst\n<b>\t1.2\tkeep\t{MARKUP}\nc\t0\t<i>\tthird\n"
 
