@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from nightlab.errors import LabError, reporting_errors
 from nightlab.lab import Lab
+from nightlab.learner.commands import app as learner
 from nightlab.text import last_lines, note, one_line, printable
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(learner, name="learner")
 
 Budget = Annotated[float | None, Option(help="Seconds of training for each run.")]
 Data = Annotated[str | None, Option(help="builtin, climbmix, tinystories, or a file or folder of your own.")]

@@ -1,0 +1,53 @@
+"""The probe's subjects: which are old and which are new, and the train, dev and test text of each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nightlab.errors import LabError
+from nightlab.learner.passages import Passages, keys_in
+
+TEST_BYTES, DEV_BYTES = 2**15, 2**13
+FEWEST_OLD = 4
+
+
+@dataclass(frozen=True)
+class Material:
+    train: dict[str, Passages]
+    dev: dict[str, Passages]
+    test: dict[str, Passages]
+    old: list[str]
+    new: list[str]
+
+    @classmethod
+    def of(cls, texts: dict[str, Passages], new: list[str], count: int, arm_bytes: int) -> "Material":
+        """Without names for the `count` new subjects, it takes the least like the rest, and then a middling one."""
+        if unknown := [name for name in new if name not in texts]:
+            raise LabError(f"There is no subject {unknown[0]!r}. There are: {', '.join(texts)}.")
+        if len(texts) < FEWEST_OLD + max(count, len(new)):
+            raise LabError(
+                f"The probe needs {FEWEST_OLD} old subjects and {max(count, len(new))} new, and there are only "
+                f"{', '.join(texts)}. Give a folder or a file for each, or no path at all."
+            )
+        test_bytes, dev_bytes = min(TEST_BYTES, arm_bytes // 2), min(DEV_BYTES, arm_bytes // 4)
+        test = {name: text.sample(test_bytes) for name, text in texts.items()}
+        rest = {name: text.without(keys_in(test.values())) for name, text in texts.items()}
+        dev = {name: text.sample(dev_bytes) for name, text in rest.items()}
+        train = {name: text.without(keys_in(dev.values())) for name, text in rest.items()}
+        if short := [name for name, text in train.items() if len(text) < arm_bytes]:
+            raise LabError(
+                f"{short[0]} is too short: each subject needs about {arm_bytes + test_bytes + dev_bytes:,} bytes."
+            )
+        others = [name for name in _by_strangeness(test) if name not in new]
+        new = [*new, *[others[0], others[len(others) // 3]][: max(0, count - len(new))]]
+        return cls(train, dev, test, [name for name in texts if name not in new], new)
+
+
+def _by_strangeness(texts: dict[str, Passages]) -> list[str]:
+    """By how far the pairs of bytes in each are from those in all of them."""
+    symbols = {name: text.symbols(0, len(text)) for name, text in texts.items()}
+    shares = {
+        name: np.bincount(each[:-1] * 257 + each[1:], minlength=257**2) / len(each) for name, each in symbols.items()
+    }
+    usual = np.mean(list(shares.values()), axis=0)
+    return sorted(shares, key=lambda name: -np.abs(shares[name] - usual).sum())
