@@ -8,7 +8,7 @@ data:             # builtin, climbmix, tinystories or a path. Empty: climbmix on
 text_column:      # in JSONL, CSV and parquet. Empty: the one named text
 num_shards: 10    # ClimbMix shards to train on
 context:          # tokens in a row. Empty: 2048 on CUDA, else 512
-vocabulary: 8192
+vocabulary: 8192  # tokens in the trained tokenizer, or bytes: one token for each byte
 
 seed:                # Empty: a fresh one for each run
 line_price: 0.00002  # the gain in val_bpb that each added line of code must bring

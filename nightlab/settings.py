@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -18,6 +18,8 @@ NAMED_AGENTS = ("search", "claude", "codex", "chat")
 SWITCH = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
 FORMAT_VERSION = 1
 
+Vocabulary = Annotated[int, Field(ge=260, le=65_536)] | Literal["bytes"]
+
 
 class Settings(BaseModel):
     """None leaves the choice to the device's profile."""
@@ -29,7 +31,7 @@ class Settings(BaseModel):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     data: str | None = Field(None, min_length=1)
     context: int | None = Field(None, ge=16, le=32_768)
-    vocabulary: int = Field(8192, ge=260, le=65_536)
+    vocabulary: Vocabulary = 8192
     text_column: str | None = Field(None, min_length=1)
     num_shards: int = Field(10, ge=1, le=6542)
     download_workers: int = Field(8, ge=1, le=64)
@@ -66,10 +68,10 @@ def load_settings(lab: Path, **flags: object) -> Settings:
     try:
         settings = Settings(**{name: _normal(name, value, base) for name, (value, _, base) in given.items()})
     except ValidationError as error:
-        problem = error.errors()[0]
-        value, origin, _ = given[name := str(problem["loc"][0])]
+        value, origin, _ = given[name := str(error.errors()[0]["loc"][0])]
+        wanted = ", or ".join(problem["msg"].lower() for problem in error.errors() if problem["loc"][0] == name)
         choices = [each for each in get_args(Settings.model_fields[name].annotation) if isinstance(each, str)]
-        raise LabError(f"{origin} is {value!r}: {problem['msg'].lower()}.{_nearest(value, choices)}") from None
+        raise LabError(f"{origin} is {value!r}: {wanted}.{_nearest(value, choices)}") from None
     if (agent := settings.agent.strip().lower()) not in NAMED_AGENTS and not re.match(r"cmd\s*:", agent):
         advice = f"Choose {', '.join(NAMED_AGENTS)} or cmd:COMMAND.{_nearest(agent, NAMED_AGENTS)}"
         raise LabError(f"{given['agent'][1]}: there is no agent {settings.agent!r}. {advice}")
@@ -91,7 +93,7 @@ def _normal(name: str, value: object, base: Path) -> Any:
         return value
     if name == "sandbox":
         return SWITCH.get(str(value).lower(), str(value).lower())
-    if name == "device" or (name == "data" and str(value).lower() in NAMED_DATA):
+    if name in ("device", "vocabulary") or (name == "data" and str(value).lower() in NAMED_DATA):
         return str(value).lower()
     # Path.expanduser raises on a name like `~notes`.
     return str((base / os.path.expanduser(value)).resolve()) if name in ("data", "cache") else value  # noqa: PTH111

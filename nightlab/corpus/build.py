@@ -15,9 +15,10 @@ from nightlab.corpus.cutting import cut_at_lines
 from nightlab.corpus.progress import Advance, progress
 from nightlab.corpus.sources import Source
 from nightlab.corpus.split import LEAST_HELD_OUT, Split
-from nightlab.corpus.tokenizer import SPECIAL_TOKENS, BytePairTokenizer
+from nightlab.corpus.tokenizer import SINGLE_BYTES, SPECIAL_TOKENS, BytePairTokenizer
 from nightlab.device import usable_cores
 from nightlab.errors import LabError
+from nightlab.settings import Vocabulary
 from nightlab.text import note
 
 PIECE_CHARS = 100_000  # the pattern's engine overflows its stack on much longer runs of one character
@@ -28,7 +29,7 @@ SAMPLE_EXTRA_BYTES = 12_000_000
 BOS = SPECIAL_TOKENS[0]
 
 
-def build_corpus(source: Source, vocabulary: int, folder: Path) -> None:
+def build_corpus(source: Source, vocabulary: Vocabulary, folder: Path) -> None:
     public, scratch = folder / "public", folder / "scratch"
     public.mkdir()
     scratch.mkdir()
@@ -39,8 +40,11 @@ def build_corpus(source: Source, vocabulary: int, folder: Path) -> None:
             "The corpus is too small to split: training, validation and test each need a distinct document. "
             "Give it about 100 documents or more, or 1 MB of text."
         )
-    note("Training the tokenizer.")
-    tokenizer = train_tokenizer(split, source.sample_chars, vocabulary)
+    if vocabulary == "bytes":
+        tokenizer = BytePairTokenizer(SINGLE_BYTES)
+    else:
+        note("Training the tokenizer.")
+        tokenizer = train_tokenizer(split, source.sample_chars, vocabulary)
     tokenizer.save(public)
     note("Tokenising the text.")
     with progress("Tokenising", split.size) as advance:
@@ -87,6 +91,8 @@ def _write_tokens(
     own = threading.local()
 
     def encode(task: list[str]) -> NDArray[np.uint16]:
+        if tokenizer.is_bytes:
+            return _encode_bytes(task, tokenizer.get_bos_token_id())
         # Threads that share a tiktoken encoding contend for its regex's memory: two were slower than one.
         if not hasattr(own, "tokenizer"):
             own.tokenizer = tokenizer.copy()
@@ -105,6 +111,13 @@ def _write_tokens(
             write_until(4 * cores)  # a few at a time bounds the memory
         write_until(0)
     return counts
+
+
+def _encode_bytes(documents: list[str], bos: int) -> NDArray[np.uint16]:
+    marked = b"\xff" + b"\xff".join(map(str.encode, documents))  # UTF-8 never holds this byte
+    tokens = np.frombuffer(marked, np.uint8).astype("<u2")
+    tokens[tokens == 0xFF] = bos
+    return tokens
 
 
 def _encode(tokenizer: BytePairTokenizer, documents: list[str]) -> NDArray[np.uint16]:

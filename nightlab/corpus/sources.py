@@ -12,7 +12,6 @@ from nightlab.corpus.download import CLIMBMIX, TINYSTORIES, download
 from nightlab.corpus.finding import Finder
 from nightlab.corpus.reading import own_documents
 from nightlab.corpus.split import Split, parquet_documents, split_by_content, split_by_file
-from nightlab.errors import LabError
 from nightlab.settings import Settings
 
 TEXT_COLUMN = "text"
@@ -50,8 +49,6 @@ def _split_parquet(files: Callable[[], list[Path]], scratch: Path) -> Split:
 
 
 def _local_source(path: Path, column: str, cache: Path) -> Source:
-    if not path.exists():
-        raise LabError(f"There is no {path}. `data` takes builtin, climbmix, tinystories or a path.")
     path = path.resolve()
     name = (str(path), column)
     if shards := _shards_in(path):

@@ -1,4 +1,4 @@
-"""A byte-level BPE: trained by rustbpe, run by tiktoken."""
+"""A byte-level BPE: trained by rustbpe, run by tiktoken. With no merges, its tokens are the bytes themselves."""
 
 import json
 from collections.abc import Iterable
@@ -16,11 +16,12 @@ SPLIT_PATTERN = (
 )
 SPECIAL_TOKENS = [f"<|reserved_{index}|>" for index in range(4)]  # the first begins each document
 FILE_NAME = "tokenizer.json"
+SINGLE_BYTES = [bytes([value]) for value in range(256)]
 
 
 class BytePairTokenizer:
     def __init__(self, pieces: list[bytes]) -> None:
-        self._pieces = pieces
+        self._pieces, self.is_bytes = pieces, pieces == SINGLE_BYTES
         self.enc = tiktoken.Encoding(
             "nightlab",
             pat_str=SPLIT_PATTERN,

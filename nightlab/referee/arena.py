@@ -85,8 +85,9 @@ class Arena:
         return Rules(self.context, self.settings.budget, self.device.kind, seed, str(self.corpus.public))
 
     def exam(self) -> Exam:
+        scale = 4 if self.settings.vocabulary == "bytes" else 1  # about as much text as a BPE's tokens cover
         return Exam(
-            self.corpus.held_out(self.split, self.device.profile.scored_tokens),
+            self.corpus.held_out(self.split, scale * self.device.profile.scored_tokens),
             BytePairTokenizer.load(self.corpus.public).token_bytes(),
             unigram_counts(self.corpus.public),
             self.context,
