@@ -1,10 +1,12 @@
-"""Pinned, resumable, verified downloads from the Hugging Face Hub, or from HF_ENDPOINT."""
+"""Files on the Hugging Face Hub, or at HF_ENDPOINT: downloaded whole and verified, or read in part where they are."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import BinaryIO, cast
 
 from filelock import FileLock
 
@@ -47,13 +49,9 @@ def _fetch(dataset: Dataset, file: Path) -> Path:
     if file.exists() and receipt.exists() and receipt.read_bytes() == sha256_of(file).encode():
         return file
     url = hf_hub_url(
-        dataset.repository,
-        file.name,
-        repo_type="dataset",
-        revision=dataset.revision,
-        endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None,
+        dataset.repository, file.name, repo_type="dataset", revision=dataset.revision, endpoint=_endpoint()
     )
-    try:
+    with _reaching(url):
         remote = get_hf_file_metadata(url)
         expected = dataset.checksums.get(file.name, remote.etag)
         # A resumed file that turns out damaged gets one more try, from its first byte.
@@ -65,9 +63,46 @@ def _fetch(dataset: Dataset, file: Path) -> Path:
                 write_atomically(receipt, digest.encode())
                 return partial.replace(file)
             partial.unlink()
+    raise LabError(f"{url} arrived damaged: its SHA-256 is {digest}, not {expected}. It was deleted.")
+
+
+def find_remote(repository: str, revision: str, pattern: str) -> tuple[Dataset, list[str]]:
+    """The data set, pinned to the commit that `revision` names now, and its files that match the glob."""
+    from huggingface_hub import HfApi, HfFileSystem
+
+    with _reaching(repository):
+        commit = HfApi(_endpoint()).dataset_info(repository, revision=revision, expand=["sha"]).sha
+        dataset = Dataset(repository, str(commit), {})
+        found = HfFileSystem(endpoint=_endpoint()).glob(_root(dataset) + pattern)
+        return dataset, sorted(name.removeprefix(_root(dataset)) for name in found)
+
+
+@contextmanager
+def open_remote(dataset: Dataset, name: str) -> Iterator[BinaryIO]:
+    """Each read fetches just the bytes that it asks for, so no checksum can be verified."""
+    from huggingface_hub import HfFileSystem
+
+    hub, path = HfFileSystem(endpoint=_endpoint()), _root(dataset) + name
+    with _reaching(path), hub.open(path, "rb", cache_type="none") as file:
+        yield cast(BinaryIO, file)
+
+
+def _root(dataset: Dataset) -> str:
+    return f"datasets/{dataset.repository}@{dataset.revision}/"
+
+
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+
+
+@contextmanager
+def _reaching(place: str) -> Iterator[None]:
+    try:
+        yield
+    except LabError:
+        raise
     except Exception as error:  # the Hub client's errors share no narrower base
         raise LabError(
-            f"Can't download {url}: {error}\nRun the command again to resume, set HF_ENDPOINT to a mirror, "
-            "or choose other data (`builtin` needs no download)."
+            f"Can't download {place}: {error}\nRun the command again to resume, set HF_ENDPOINT to a mirror, "
+            "or choose data that needs no download."
         ) from None
-    raise LabError(f"{url} arrived damaged: its SHA-256 is {digest}, not {expected}. It was deleted.")

@@ -5,7 +5,8 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from random import Random
+from typing import Any, BinaryIO, TextIO
 
 from nightlab.errors import LabError
 from nightlab.text import one_line
@@ -19,11 +20,21 @@ BATCH_BYTES = 8_000_000
 
 class NoTextColumn(LabError):
     def __init__(self, path: Path, column: str, names: Iterable[str]) -> None:
-        found = one_line(", ".join(names))
-        super().__init__(f"{path} has no column named `{column}`. It has: {found}. Name one in `text_column`.")
+        self.finding = f"{path} has no column named `{column}`. It has: {one_line(', '.join(names))}."
+        super().__init__(f"{self.finding} Name one in `text_column`.")
 
 
 def parquet_cells(content: BinaryIO, path: Path, column: str) -> Iterator[str]:
+    for text in parquet_values(content, path, column, cast_to="large_string"):
+        if len(text) > MAX_CELL_CHARS:
+            raise LabError(f"{path} has a cell of over {MAX_CELL_CHARS:,} characters.")
+        yield text
+
+
+def parquet_values(
+    content: BinaryIO, path: Path, column: str, cast_to: str | None = None, dice: Random | None = None
+) -> Iterator[Any]:
+    """The cells that aren't empty, read only as they are asked for. `dice` shuffles the groups of rows."""
     import pyarrow
     import pyarrow.parquet
 
@@ -32,14 +43,13 @@ def parquet_cells(content: BinaryIO, path: Path, column: str) -> Iterator[str]:
             name = _choose(parquet.schema_arrow.names, column, path)
             if name is None:
                 raise NoTextColumn(path, column, parquet.schema_arrow.names)
-            for index in range(parquet.num_row_groups):
+            order = range(parquet.num_row_groups)
+            for index in dice.sample(order, len(order)) if dice else order:
                 group = parquet.metadata.row_group(index)
                 rows = max(1, min(1024, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
                 for batch in parquet.iter_batches(rows, [index], [name], use_threads=False):
-                    for text in filter(None, batch.column(0).cast(pyarrow.large_string()).to_pylist()):
-                        if len(text) > MAX_CELL_CHARS:
-                            raise LabError(f"{path} has a cell of over {MAX_CELL_CHARS:,} characters.")
-                        yield text
+                    cells = batch.column(0).cast(cast_to) if cast_to else batch.column(0)
+                    yield from filter(None, cells.to_pylist())
     except pyarrow.ArrowException as error:
         raise LabError(f"Can't read text from {path}: {error}") from None
 

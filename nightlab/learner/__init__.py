@@ -1,0 +1,1 @@
+"""The continual byte-level learner."""
