@@ -49,11 +49,14 @@ def _lab_and_settings(context: typer.Context, **fixed: object) -> tuple[Lab, "Se
 
 
 @app.command()
-def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
+def init(
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    template: Annotated[str, Option(help="gpt, or learner for the continual learner on raw bytes.")] = "gpt",
+) -> None:
     """Make a lab: a git repository with the lab's files, committed."""
     from nightlab.night.init import init_lab
 
-    init_lab(folder)
+    init_lab(folder, template)
     print(printable(f"Made a lab in {folder}. In that folder, start a night with: nightlab run"))
 
 

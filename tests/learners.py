@@ -13,7 +13,7 @@ from nightlab.learner.recipe import PRESETS
 from nightlab.learner.store import Store
 
 TINY = {
-    **{"width": 32, "dense_width": 32, "expert_width": 16, "prelude": 1, "pair_rows": 256, "max_depth": 3},
+    **{"width": 32, "dense_width": 32, "expert_width": 16, "prelude": 1, "ngram_rows": 256, "max_depth": 3},
     **{"founders": 8, "resident": 4, "cached": 1, "max_experts": 12, "dwell": 256, "rate": 0.01, "warm_up": 5},
     **{"chunk": 256, "turn": 256, "context_start": 64, "context_end": 80, "check_every": 4096, "growth_every": 8192},
 }
@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 
 
 def words(size, seed=0):
-    return "\n".join(documents(size // 150 + 1, seed)).encode()[:size]
+    return "\n".join(documents(size // 150 + 1, seed)).encode()[:size].decode(errors="ignore").encode().ljust(size)
 
 
 def sums(size, seed=0):

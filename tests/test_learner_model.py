@@ -275,9 +275,9 @@ def test_pruning_goes_by_idleness_and_never_by_the_gate(tmp_path):
     growth.tend(learner, wanted={unread})
     assert set(pool.row_of) == set(range(8)) - {unwanted}
     assert all(torch.equal(pool.routers[row], rows[id]) for id, row in pool.row_of.items())
-    state.read *= 9
+    state.read, state.trial = 9 * state.read, (unread, 0)
     growth.tend(learner, wanted=set())
-    assert len(state.experts) == 4
+    assert len(state.experts) == 4 and set(on_device(state)) <= set(pool.row_of)
     growth.give_birth(learner)
     assert teach(learner, 4).state.experts[-1].id == 8
 

@@ -49,7 +49,7 @@ def test_the_full_probe_has_a_dense_arm_both_orders_and_a_recovery(subjects, tmp
     [
         (["--new=chess"], "no subject 'chess'"),
         ([], "too short"),
-        ([f"--new=words {n}" for n in "012"], "4 old subjects"),
+        ([f"--new=words {n}" for n in "0123"], "3 old subjects"),
     ],
 )
 def test_unfit_material_is_refused(subjects, tmp_path, flags, cause):

@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nightlab.errors import LabError
-from nightlab.learner.mixture import arithmetic, build_mixture, installed
+from nightlab.learner.mixture.build import arithmetic, build_mixture, installed
 from nightlab.learner.mixture.chess import SQUARES, START, Position, is_in_check
 from nightlab.learner.mixture.games import games
 
 BUILD = """
 import pathlib, sys
-from nightlab.learner.mixture import build_mixture
+from nightlab.learner.mixture.build import build_mixture
 build_mixture(pathlib.Path(sys.argv[1]), megabytes=float(sys.argv[2]), subjects=sys.argv[3:])
 assert "torch" not in sys.modules
 """

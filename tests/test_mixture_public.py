@@ -15,7 +15,7 @@ import pytest
 
 from nightlab.corpus.download import TINYSTORIES
 from nightlab.errors import LabError
-from nightlab.learner.mixture import build_mixture
+from nightlab.learner.mixture.build import build_mixture
 
 COMMIT = "c" * 40
 WIKIPEDIA = "wikimedia/wikipedia/20231101.en/train-00000-of-00041.parquet"

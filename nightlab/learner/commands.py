@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import shlex
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -113,6 +114,21 @@ def serve(
         say(f"Open {server.link}")
         with contextlib.suppress(KeyboardInterrupt):
             server.serve_forever()
+
+
+@app.command()
+def corpus(
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    megabytes: Annotated[float, Option(help="The size of each subject.")] = 2,
+    subjects: Annotated[list[str] | None, Option("--subject", help="One to build, in place of all.")] = None,
+    public: Annotated[bool, Option("--public", help="Also download from public data sets.")] = False,
+    seed: Annotated[int, Option(help="Chooses the text.")] = 0,
+) -> None:
+    """Build a mixture of subjects to read: code, prose, arithmetic and chess, with no network."""
+    from nightlab.learner.mixture.build import build_mixture
+
+    build_mixture(folder, megabytes=megabytes, seed=seed, subjects=subjects or (), public=public)
+    say(f"To learn it: nightlab learner read {shlex.quote(str(folder))} --save")
 
 
 @app.command()

@@ -13,6 +13,7 @@ from nightlab.learner.passages import START
 from nightlab.learner.reader import Reader
 from nightlab.learner.recipe import Recipe
 from nightlab.learner.store import Store
+from nightlab.learner.utilisation import utilisation
 
 IMPOSSIBLE = -30.0  # the logit of a token that is no byte
 
@@ -53,6 +54,23 @@ class LabModel(nn.Module):
         rows = F.pad(inputs.clamp(max=START), (0, 1)).cpu().numpy()
         logits = torch.stack([torch.cat(list(Reader(scorer).logits(row))) for row in rows])
         return F.pad(logits.log_softmax(-1), (0, self._vocabulary - 256), value=IMPOSSIBLE)
+
+    def summary(self, val_bpb: float, training_seconds: float, total_seconds: float) -> str:
+        """The lines that every train.py ends with."""
+        learner, state = self.learner, self.learner.state
+        parameters = sum(each.numel() for each in self.parameters()) + self.experts[: len(state.experts)].numel()
+        lines = {
+            "val_bpb": f"{val_bpb:.6f}",
+            "training_seconds": f"{training_seconds:.1f}",
+            "total_seconds": f"{total_seconds:.1f}",
+            "peak_vram_mb": f"{torch.cuda.max_memory_allocated() / 2**20 if learner.device.type == 'cuda' else 0:.1f}",
+            "mfu_percent": f"{100 * utilisation(learner, state.read / training_seconds, state.depth):.2f}",
+            "total_tokens_M": f"{state.read / 1e6:.1f}",
+            "num_steps": state.updates,
+            "num_params_M": f"{parameters / 1e6:.1f}",
+            "depth": f"{state.depth:.1f}",
+        }
+        return "\n".join(["---", *(f"{name + ':':<18}{value}" for name, value in lines.items())])
 
     @torch.no_grad()
     def _pack(self) -> None:

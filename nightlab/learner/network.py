@@ -50,7 +50,7 @@ class Network(nn.Module):
         super().__init__()
         self.recipe, width = recipe, recipe.width
         self.embedding = nn.Parameter(0.3 * torch.randn(START + 1, width))
-        self.pairs = nn.Parameter(torch.zeros(len(RECENT) * recipe.pair_rows, width))
+        self.ngrams = nn.Parameter(torch.zeros(len(RECENT) * recipe.ngram_rows, width))
         self.prelude = nn.ModuleList(DenseBlock(recipe) for _ in range(recipe.prelude))
         self.adapt_state, self.adapt_input = (nn.Linear(width, width, bias=False) for _ in range(2))
         self.depths = nn.Parameter(torch.zeros(recipe.max_depth, width))
@@ -147,13 +147,13 @@ class Network(nn.Module):
 
     def _embed(self, whole: Tensor, length: int) -> Tensor:
         embedded = F.embedding(whole[:, -length:], self.embedding)
-        if not (size := self.recipe.pair_rows):
+        if not (size := self.recipe.ngram_rows):
             return embedded
         recent = F.pad(whole, (max(RECENT) - 1, 0), value=START).unfold(1, max(RECENT), 1)[:, -length:].flip(-1)
         recent = recent.masked_fill((recent == START).cumsum(-1) > 0, START)
         codes = (recent * recent.new_tensor([1, 1_000_003, 998_244_353, 2_654_435_761])).cumsum(-1)[..., 1:]
         indices = codes % 2_147_483_647 * 48_271 % 2_147_483_647 % size + size * torch.arange(len(RECENT))
-        return embedded + F.embedding(indices, self.pairs).sum(-2)
+        return embedded + F.embedding(indices, self.ngrams).sum(-2)
 
 
 def demand_of(visits: list[Visit], pool: Pool) -> Tensor:

@@ -89,6 +89,8 @@ class Pool:
         kept = [row for each, row in self.row_of.items() if each != id]
         self.store.discard(self.state.experts.pop(self.row_of[id]).file)
         self._changed.discard(id)
+        if self.state.trial and self.state.trial[0] == id:
+            self.state.trial = None
         self.slot_of.pop(id, None)
         self._cache.pop(id, None)
         for subject in self.state.subjects.values():

@@ -25,7 +25,7 @@ class Shape(Checked):
     expert_width: int = Field(default=2048, ge=8, le=65_536, multiple_of=8)
     founders: int = Field(default=169, ge=1, le=MAX_EXPERTS)  # experts at the start
     top_k: int = Field(default=8, ge=1)
-    pair_rows: int = Field(default=0, ge=0, le=2**20)  # in each table of hashed recent bytes
+    ngram_rows: int = Field(default=0, ge=0, le=2**20)  # in each table of hashed recent bytes
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -92,7 +92,7 @@ class Recipe(Shape):
         return self
 
     def training_flops(self, depth: float, seen: float) -> float:
-        """Of the matmuls for one byte that goes this deep, and attends to this many."""
+        """Of the matmuls for one byte that goes this deep, and attends to `seen` others."""
         attention = 4 * self.width**2 + 2 * seen * self.width
         dense = attention + 3 * self.dense_width * self.width
         recurrent = attention + self.width**2 + 256 * self.width + self.top_k * self.expert_parameters
@@ -131,7 +131,7 @@ PRESETS = {
         expert_width=128,
         founders=16,
         top_k=2,
-        pair_rows=4096,
+        ngram_rows=4096,
         halt_prior=0.4,
         halt_at=0.5,
         depth_cap=0,

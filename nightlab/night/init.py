@@ -1,5 +1,6 @@
 """`nightlab init`: a new lab from the installed package."""
 
+import re
 from pathlib import Path
 
 from nightlab.errors import LabError
@@ -11,8 +12,13 @@ COPIED = ("train.py", "prepare.py", "program.md", "lab.yaml")
 IGNORED = b".nightlab/\n.venv/\n__pycache__/\nrun.log\nreport.html\nprogress.png\n"
 
 
-def init_lab(folder: Path) -> None:
+def init_lab(folder: Path, template: str = "gpt") -> None:
+    if template.lower() not in ("gpt", "learner"):
+        raise LabError(f"There is no template {template!r}. Choose gpt or learner.")
     files = {name: (TEMPLATE / name).read_bytes() for name in COPIED}
+    if template.lower() == "learner":
+        files |= {name: (TEMPLATE / "learner" / name).read_bytes() for name in ("train.py", "program.md")}
+        files["lab.yaml"] = re.sub(rb"(?m)^vocabulary: \d+ ", b"vocabulary: bytes", files["lab.yaml"])
     files |= {"results.tsv": render([]), ".gitignore": IGNORED}
     if taken := [name for name in (*files, ".git") if (folder / name).exists() or (folder / name).is_symlink()]:
         raise LabError(f"{folder} already has {', '.join(taken)}. Nothing was written: choose another folder.")

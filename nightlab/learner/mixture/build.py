@@ -17,7 +17,6 @@ from nightlab.learner.mixture.public import PUBLIC
 from nightlab.text import note
 
 MB = 10**6
-DEFAULT_MEGABYTES = 2.0
 LEAST_MEGABYTES, MOST_MEGABYTES = 0.01, 50_000
 FILE_BYTES = 100_000
 CREDITS, LOCK, PARTIAL = ".credits.txt", ".lock", ".partial"  # hidden, so the learner reads none of them
@@ -35,7 +34,7 @@ OFFLINE = {
 def build_mixture(
     folder: Path,
     *,
-    megabytes: float = DEFAULT_MEGABYTES,
+    megabytes: float,
     seed: int = 0,
     subjects: Sequence[str] = (),
     public: bool = False,

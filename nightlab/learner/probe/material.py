@@ -8,7 +8,6 @@ from nightlab.errors import LabError
 from nightlab.learner.passages import Passages, keys_in
 
 TEST_BYTES, DEV_BYTES = 2**15, 2**13
-FEWEST_OLD = 4
 
 
 @dataclass(frozen=True)
@@ -20,14 +19,15 @@ class Material:
     new: list[str]
 
     @classmethod
-    def of(cls, texts: dict[str, Passages], new: list[str], count: int, arm_bytes: int) -> "Material":
-        """Without names for the `count` new subjects, it takes the least like the rest, and then a middling one."""
+    def of(cls, texts: dict[str, Passages], new: list[str], is_full: bool, arm_bytes: int) -> "Material":
+        """Without names for the new subjects, it takes the least like the rest, and then a middling one."""
+        fewest_old, count = (4, 2) if is_full else (3, 1)
         if unknown := [name for name in new if name not in texts]:
             raise LabError(f"There is no subject {unknown[0]!r}. There are: {', '.join(texts)}.")
-        if len(texts) < FEWEST_OLD + max(count, len(new)):
+        if len(texts) < fewest_old + max(count, len(new)):
             raise LabError(
-                f"The probe needs {FEWEST_OLD} old subjects and {max(count, len(new))} new, and there are only "
-                f"{', '.join(texts)}. Give a folder or a file for each, or no path at all."
+                f"The probe needs {fewest_old} old subjects and {max(count, len(new))} new, and there are only "
+                f"{', '.join(texts)}. Give a folder or a file for each."
             )
         test_bytes, dev_bytes = min(TEST_BYTES, arm_bytes // 2), min(DEV_BYTES, arm_bytes // 4)
         test = {name: text.sample(test_bytes) for name, text in texts.items()}

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from nightlab.device import find_device
+from nightlab.learner.mixture.build import build_mixture
 from nightlab.learner.opening import preset_named, seed_of, turn_on
 from nightlab.learner.passages import Passages
 from nightlab.learner.probe import arms
@@ -52,7 +53,7 @@ def run_probe(plan: Plan, paths: list[Path], new: list[str], settings: Settings)
     results, sequences = defaultdict[str, list[Result]](list), list[Sequence]()
     with scratch_in(settings.cache) as scratch, turn_on(device):
         names = list(dict.fromkeys(name.lower() for name in new))
-        material = Material.of(_texts(paths, scratch, settings), names, 1 + plan.is_full, plan.arm_bytes)
+        material = Material.of(_texts(paths, scratch, settings), names, plan.is_full, plan.arm_bytes)
         note(f"data: {', '.join(material.old)}; then {', '.join(material.new)}")
         first = seed_of(settings)
         for seed in range(first, first + plan.seeds):
@@ -92,6 +93,9 @@ def _sequences(base: Base, plan: Plan, scratch: Path) -> Iterator[Sequence]:
 def _texts(paths: list[Path], scratch: Path, settings: Settings) -> dict[str, Passages]:
     """One folder of loose files would be one subject, which is no use here: then each file is a subject."""
     column = settings.text_column or "text"
+    if not paths:
+        build_mixture(scratch / "mixture", megabytes=1)
+        paths = [scratch / "mixture"]
     texts = gather(paths, settings.cache, column)
     if len(texts) == len(paths) == 1 and paths[0].is_dir():
         return gather(paths, settings.cache, column, is_each_file_a_subject=True)

@@ -56,10 +56,7 @@ def main() -> None:
             shown = seconds
 
     val_bpb = prepare.evaluate_bpb(model, tokenizer, 8)
-    parameters = sum(each.numel() for each in model.parameters()) + len(state.experts) * recipe.expert_parameters
-    print(f"\n---\nval_bpb:          {val_bpb:.6f}\ntraining_seconds: {seconds:.1f}")
-    print(f"total_seconds:    {time.monotonic() - began:.1f}\ntotal_tokens_M:   {state.read / 1e6:.1f}")
-    print(f"num_steps:        {state.updates}\nnum_params_M:     {parameters / 1e6:.1f}\ndepth:            {state.depth:.1f}")
+    print(f"\n{model.summary(val_bpb, seconds, time.monotonic() - began)}")
 
 
 if __name__ == "__main__":
