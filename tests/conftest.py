@@ -24,8 +24,15 @@ ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 NIGHTLAB = str(Path(sys.executable).with_name("nightlab"))
 SCRIPT = (ROOT / "bench/instant.py").read_text()
+CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 HEADER = "commit\tval_bpb\tmemory_gb\tstatus\tdescription"
 WORDS = "the a cat dog bird sees likes follows small red old and then slowly 猫 看见 🙂 naïve".split()  # noqa: SIM905
+
+
+def pytest_configure(config):
+    """Under xdist each worker takes a core, so that no run sees another's as a disturbance."""
+    if hasattr(config, "workerinput") and sys.platform == "linux":
+        os.sched_setaffinity(0, {CORES[int(config.workerinput["workerid"].removeprefix("gw")) % len(CORES)]})
 
 
 def documents(count, seed=0):

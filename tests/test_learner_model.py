@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nightlab.learner import attention, growth, slots
 from nightlab.learner.attention import Window
-from nightlab.learner.control import back_off, is_context_useful, lengthen, steer
-from nightlab.learner.exam import Score
+from nightlab.learner.control import back_off, far_gain, lengthen, steer
+from nightlab.learner.exam import Score, sit
 from nightlab.learner.learner import Learner, first_state
 from nightlab.learner.network import Network
 from nightlab.learner.paging import choose_for_training, on_device, reselect
@@ -283,28 +283,29 @@ def test_pruning_goes_by_idleness_and_never_by_the_gate(tmp_path):
 
 
 def paces(means, pace=0.5):
-    state, dice = first_state(SMALL, "small", 0), np.random.default_rng(0)
-    state.pace, difficulty = pace, dice.normal(0, 1, 30)
+    state = first_state(SMALL, "small", 0)
+    state.pace = pace
     for mean in means:
-        noise = dice.normal(0, 0.01, 30)
-        steer(state, (mean + difficulty + noise - noise.mean()).tolist())
+        steer(state, mean)
     return state.pace
 
 
 def test_the_rate_follows_the_evidence():
     assert paces([2] * 7) == 0.5
     assert paces([2 - 0.01 * step for step in range(9)]) == pytest.approx(0.5 * 1.05**2)
+    assert paces([2 - 0.01 * step + 0.03 * (step % 2) for step in range(9)]) == paces([2] * 9)
     assert paces([2] * 9) == pytest.approx(0.5 * 0.98**2)
     assert paces([2, 2.2, 2.2]) == 0.75
     assert paces([2, 2.2, 2]) == 0.5
     assert (paces([2] * 200), paces([2, 3, 3], pace=0.9)) == (0.05, 1)
 
 
-def test_the_context_grows_only_while_its_far_end_helps():
-    state, position = first_state(SMALL, "small", 0), np.arange(1024) % 256
-    for slope, context in [(0.05, 256), (0.07, 257)]:
-        score = Score(2 - slope * position / 256, position >= 0, set())
-        state.control.is_context_useful = is_context_useful([score], 256)
+def test_the_context_grows_only_while_its_far_end_helps(taught):
+    papers = {"words": TEXT[:65]}
+    last, third = (Score.of(taught, TEXT[start:65]).nats[-16:].mean() for start in (0, 16))
+    assert far_gain(taught, papers, sit(taught, papers)) == pytest.approx(third - last, abs=1e-5)
+    state = first_state(SMALL, "small", 0)
+    for state.control.far_gain, context in [(0.014, 256), (0.016, 257)]:
         lengthen(state)
         assert state.context == context
     back_off(state, state.model_copy())

@@ -11,7 +11,10 @@ from nightlab.learner.probe.findings import Findings, Point, Result, Trial, desc
 
 @pytest.fixture(scope="module")
 def subjects(tmp_path_factory):
-    files = {f"words {seed}.txt": words(30_000, seed) for seed in range(5)} | {"sums.txt": sums(30_000)}
+    files = {f"words {seed}.txt": words(30_000, seed) for seed in range(5)} | {
+        "sums.txt": sums(30_000),
+        "README": b"Notes",
+    }
     return put(tmp_path_factory.mktemp("subjects"), files)
 
 
@@ -48,7 +51,7 @@ def test_the_full_probe_has_a_dense_arm_both_orders_and_a_recovery(subjects, tmp
     ("flags", "cause"),
     [
         (["--new=chess"], "no subject 'chess'"),
-        ([], "too short"),
+        ([], "long enough are: none"),
         ([f"--new=words {n}" for n in "0123"], "3 old subjects"),
     ],
 )

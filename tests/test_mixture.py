@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nightlab.errors import LabError
-from nightlab.learner.mixture.build import arithmetic, build_mixture, installed
+from nightlab.learner.mixture import arithmetic, installed
+from nightlab.learner.mixture.build import build_mixture
 from nightlab.learner.mixture.chess import SQUARES, START, Position, is_in_check
 from nightlab.learner.mixture.games import games
 

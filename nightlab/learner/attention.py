@@ -78,7 +78,7 @@ def _in_blocks(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight) -> T
     """On a CPU, plain matmuls are three times as fast as torch's fused kernel. Blocks skip most of the future."""
     queries = queries * queries.shape[-1] ** -0.5
     if queries.shape[2] <= QUERY_BLOCK:
-        return ((queries @ keys.mT).add_(sight.mask)).softmax(-1) @ values
+        return torch.matmul((queries @ keys.mT).add_(sight.mask).softmax(-1), values)
     blocks, keys, values = [], keys.contiguous(), values.contiguous()
     for at, block in zip(range(0, queries.shape[2], QUERY_BLOCK), queries.split(QUERY_BLOCK, 2), strict=True):
         rows = slice(at, at + QUERY_BLOCK)

@@ -1,10 +1,10 @@
 """The rate and the context follow the held-out loss, since a schedule would have to assume an end."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from nightlab.learner.exam import Score, standard_error
+from nightlab.learner.learner import Learner
+from nightlab.learner.passages import Symbols
 from nightlab.learner.state import State
 
 CHECKS_COMPARED = 8
@@ -14,33 +14,32 @@ SLOWEST = 0.05
 CONTEXT_GAIN = 0.015  # nats
 
 
-def steer(state: State, blocks: list[float]) -> None:
-    """Sets the pace from a check: the loss on each block of the same text as the checks before."""
+def steer(state: State, loss: float) -> None:
+    """Sets the pace from a check, which is on the same text as those before it."""
     control = state.control
-    checks = control.checks = [*control.checks, blocks][-CHECKS_COMPARED:]
-    means, was_pending = np.mean(checks, axis=1), control.is_jump_pending
-    control.is_jump_pending = bool(not was_pending and len(checks) > 1 and means[-1] > means[-2] + JUMP)
-    if was_pending and means[-1] > means[-3] + JUMP:
-        state.pace, control.checks = state.pace * AFTER_A_JUMP, [blocks]
+    checks, was_pending = [*control.checks, loss][-CHECKS_COMPARED:], control.is_jump_pending
+    control.is_jump_pending = not was_pending and len(checks) > 1 and loss > checks[-2] + JUMP
+    if was_pending and loss > checks[-3] + JUMP:
+        state.pace, checks = state.pace * AFTER_A_JUMP, [loss]
     elif len(checks) == CHECKS_COMPARED:
-        earlier, later = np.split(np.array(checks), 2)
-        gains = earlier.mean(0) - later.mean(0)
+        gains = -np.diff(checks)
         state.pace *= IMPROVING if gains.mean() > 2 * standard_error(gains) else STALLED
-    state.pace = min(1, max(SLOWEST, state.pace))
+    state.pace, control.checks = min(1, max(SLOWEST, state.pace)), checks
 
 
-def is_context_useful(scores: Iterable[Score], context: int) -> bool:
-    """Whether a window's last quarter is predicted better than its third."""
-    quarters = [(np.arange(len(each.nats)) % context * 4 // context, each) for each in scores]
-    third, last = (
-        np.concatenate([each.nats[each.is_byte & (quarter == wanted)] for quarter, each in quarters])
-        for wanted in (2, 3)
-    )
-    return bool(len(third) and len(last) and third.mean() - last.mean() >= CONTEXT_GAIN)
+def far_gain(learner: Learner, papers: dict[str, Symbols], scores: dict[str, Score]) -> float:
+    """How much better the same bytes are predicted in a window's last quarter than in its third."""
+    context, gains = learner.state.context, [np.zeros(0, np.float32)]
+    for subject, symbols in papers.items():
+        if len(symbols) > context:
+            shift, score = context // 4, scores[subject]
+            is_far = score.is_byte & (np.arange(len(score.nats)) % context >= context - shift)
+            gains.append((Score.of(learner, symbols[shift:]).nats - score.nats[shift:])[is_far[shift:]])
+    return float(sum(map(np.sum, gains))) / max(1, sum(map(len, gains)))
 
 
 def lengthen(state: State) -> None:
-    if state.control.is_context_useful:
+    if state.control.far_gain >= CONTEXT_GAIN:
         state.context = min(state.context + 1, state.recipe.context_end)
 
 

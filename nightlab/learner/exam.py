@@ -39,7 +39,7 @@ class Score:
 def papers_of(texts: dict[str, Passages], each: int, total: int) -> dict[str, Symbols]:
     """The start of every text: `each` bytes, or less if they would come to more than `total`."""
     size = max(BLOCK, min(each, total // max(1, len(texts))))
-    return {subject: text.symbols(0, min(len(text), size + 1)) for subject, text in texts.items()}
+    return {subject: text.symbols(0, min(len(text), size + 1)) for subject, text in sorted(texts.items())}
 
 
 def sit(

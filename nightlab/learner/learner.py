@@ -21,7 +21,7 @@ from nightlab.learner.recipe import Recipe
 from nightlab.learner.state import Demand, Expert, Snapshot, State, Subject
 from nightlab.learner.store import Store
 
-LOSS_MEMORY = 100  # chunks
+MEMORY, SUBJECT_MEMORY = 100, 10  # chunks
 
 
 def first_state(recipe: Recipe, preset: str, seed: int) -> State:
@@ -91,7 +91,7 @@ class Learner:
             rate = pace * min(1, (state.updates + 1) / recipe.warm_up)
             self.optimiser.step(rate, rate * trunk)
             lane.demand, lane.read, state.read = self.by_expert(demand), lane.read + count, state.read + count
-            total += self._note(float(nats) / count, visits) * count
+            total += self._note(float(nats) / count, visits, lane) * count
         return total / max(1, int(np.count_nonzero(symbols[1:] != START)))
 
     def rows_of(self, symbols: Symbols) -> Tensor:
@@ -116,10 +116,11 @@ class Learner:
         drawn = 1 + int(np.random.default_rng([state.seed, state.updates]).poisson(recipe.depth_cap))
         return min(drawn, recipe.max_depth) if recipe.depth_cap else recipe.max_depth
 
-    def _note(self, loss: float, visits: list[Visit]) -> float:
-        state, weight = self.state, 1 / min(max(1, self.state.updates), LOSS_MEMORY)
+    def _note(self, loss: float, visits: list[Visit], lane: Subject) -> float:
+        state, weight = self.state, 1 / min(max(1, self.state.updates), MEMORY)
         if math.isfinite(loss):
             state.loss = (1 - weight) * (state.loss or loss) + weight * loss
+            lane.loss = loss + (1 - 1 / SUBJECT_MEMORY) * ((lane.loss or loss) - loss)
             state.depth += weight * (sum(len(visit.routed) for visit in visits) / len(visits[0].routed) - state.depth)
         return loss
 

@@ -14,7 +14,8 @@ from nightlab.learner.recipe import Recipe, Shape
 from nightlab.learner.slots import rounded_up
 
 DEMAND_STRIDE = 8  # one routed state in this many is scored against the whole pool
-RECENT = (2, 3, 4)  # the lengths of the runs of bytes that have a table
+NGRAMS = (2, 3, 4, 6)  # each has a hashed table
+PRIME = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Network(nn.Module):
         super().__init__()
         self.recipe, width = recipe, recipe.width
         self.embedding = nn.Parameter(0.3 * torch.randn(START + 1, width))
-        self.ngrams = nn.Parameter(torch.zeros(len(RECENT) * recipe.ngram_rows, width))
+        self.ngrams = nn.Parameter(torch.zeros(len(NGRAMS) * recipe.ngram_rows, width // len(NGRAMS)))
         self.prelude = nn.ModuleList(DenseBlock(recipe) for _ in range(recipe.prelude))
         self.adapt_state, self.adapt_input = (nn.Linear(width, width, bias=False) for _ in range(2))
         self.depths = nn.Parameter(torch.zeros(recipe.max_depth, width))
@@ -146,14 +147,16 @@ class Network(nn.Module):
         return objective.sum(), (nats.detach() * is_last).sum()
 
     def _embed(self, whole: Tensor, length: int) -> Tensor:
+        """Each byte's own row, plus a quarter of a row for each of the n-grams that it ends."""
         embedded = F.embedding(whole[:, -length:], self.embedding)
         if not (size := self.recipe.ngram_rows):
             return embedded
-        recent = F.pad(whole, (max(RECENT) - 1, 0), value=START).unfold(1, max(RECENT), 1)[:, -length:].flip(-1)
+        recent = F.pad(whole, (max(NGRAMS) - 1, 0), value=START).unfold(1, max(NGRAMS), 1)[:, -length:].flip(-1)
         recent = recent.masked_fill((recent == START).cumsum(-1) > 0, START)
-        codes = (recent * recent.new_tensor([1, 1_000_003, 998_244_353, 2_654_435_761])).cumsum(-1)[..., 1:]
-        indices = codes % 2_147_483_647 * 48_271 % 2_147_483_647 % size + size * torch.arange(len(RECENT))
-        return embedded + F.embedding(indices, self.ngrams).sum(-2)
+        factors = recent.new_tensor([pow(48_271, 2 * back + 1, PRIME) for back in range(max(NGRAMS))])
+        codes = (recent * factors).cumsum(-1)[..., [each - 1 for each in NGRAMS]] % PRIME
+        rows = codes * codes % PRIME % size + size * torch.arange(len(NGRAMS), device=whole.device)
+        return embedded + F.embedding(rows, self.ngrams, sparse=True).flatten(2)
 
 
 def demand_of(visits: list[Visit], pool: Pool) -> Tensor:

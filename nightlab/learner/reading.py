@@ -19,7 +19,8 @@ from nightlab.learner.stream import Stream
 from nightlab.learner.syllabus import HELD_OUT_BYTES, Syllabus, digest_of
 from nightlab.text import note
 
-CHECKED_BYTES, ALL_CHECKED, ALL_SCORED = 2**12, 2**15, 2**19  # of each subject; of all; of all, before and after
+CHECKED_BYTES, CHECKED_SUBJECTS = 2**11, 8  # of each subject, or two windows; with more subjects, each gets less
+ALL_SCORED = 2**19  # bytes, before and after a read
 LEAST_RISE = 0.03  # nats; identical runs differ by about half of this
 CHECKS_KEPT, READS_KEPT = 500, 200
 
@@ -31,7 +32,8 @@ class Reading:
         self._stored_recipe = stored_recipe or learner.state.recipe
         manifest, held_out = learner.store.manifest, syllabus.known | syllabus.given
         self._checks, self._reads = (list(manifest.checks), list(manifest.reads)) if manifest else ([], [])
-        self._papers = papers_of(held_out, CHECKED_BYTES, ALL_CHECKED)
+        size = max(CHECKED_BYTES, 2 * learner.state.recipe.context_end)
+        self._papers = papers_of(held_out, size, CHECKED_SUBJECTS * size)
         self.stream, self.reverts = self._open_stream(), 0
         self._best = manifest.best if manifest else None
         # A best state from another job would lack what has been read since.
@@ -101,6 +103,8 @@ class Reading:
                 return loss
             self._steer(scores)
             if is_time_for(state.recipe.growth_every):
+                if state.context < state.recipe.context_end:
+                    state.control.far_gain = control.far_gain(learner, self._papers, scores)
                 growth.tend(learner, set().union(*(score.requested for score in scores.values())))
         return loss
 
@@ -133,10 +137,10 @@ class Reading:
 
     def _steer(self, scores: dict[str, Score]) -> None:
         state = self.learner.state
-        control.steer(state, np.concatenate([score.blocks for score in scores.values()]).round(5).tolist())
-        state.control.is_context_useful = control.is_context_useful(scores.values(), state.context)
+        control.steer(state, mean_loss(scores))
         given = mean_loss({subject: scores[subject] for subject in self._syllabus.given})
-        state.control.gap = None if state.loss is None else given - state.loss
+        trained = [each.loss for name, each in state.subjects.items() if name in self._syllabus.fresh and each.loss]
+        state.control.gap = given - float(np.mean(trained)) if trained else None
         losses = {subject: round(score.loss, 4) for subject, score in scores.items()}
         check = Check(
             read=state.read,

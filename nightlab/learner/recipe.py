@@ -25,7 +25,7 @@ class Shape(Checked):
     expert_width: int = Field(default=2048, ge=8, le=65_536, multiple_of=8)
     founders: int = Field(default=169, ge=1, le=MAX_EXPERTS)  # experts at the start
     top_k: int = Field(default=8, ge=1)
-    ngram_rows: int = Field(default=0, ge=0, le=2**20)  # in each table of hashed recent bytes
+    ngram_rows: int = Field(default=0, ge=0, le=2**20)  # in each hashed table; 0 for none
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -68,6 +68,7 @@ class Recipe(Shape):
     # Learning
     rate: float = Field(default=3e-4, ge=0, le=1)
     trunk: float = Field(default=0.1, ge=0, le=10)  # as a share of the experts' rate
+    ngram_rate: float = Field(default=10, ge=0, le=1000)  # as a multiple of the trunk's
     weight_decay: float = Field(default=0.1, ge=0, le=1)
     warm_up: int = Field(default=200, ge=1)  # updates
 
@@ -131,7 +132,7 @@ PRESETS = {
         expert_width=128,
         founders=16,
         top_k=2,
-        ngram_rows=4096,
+        ngram_rows=2**16,
         halt_prior=0.4,
         halt_at=0.5,
         depth_cap=0,
@@ -151,7 +152,7 @@ PRESETS = {
         trunk=1,
         warm_up=100,
         reservoir=2**23,
-        check_every=2**18,
+        check_every=2**17,
         save_minutes=2,
     ),
 }

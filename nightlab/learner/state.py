@@ -29,6 +29,7 @@ class Expert(BaseModel):
 class Subject(BaseModel):
     read: int = 0
     bookmark: int = 0  # where a read was cut short
+    loss: float | None = None  # of its recent chunks
     demand: Demand = {}  # from its latest chunk
 
 
@@ -47,9 +48,9 @@ class Control(BaseModel):
     """What the controllers have seen of one set of held-out texts."""
 
     digest: str = ""
-    checks: list[list[float]] = []  # the latest, each the loss on every block of that text
+    checks: list[float] = []  # the latest losses
     is_jump_pending: bool = False
-    is_context_useful: bool = False
+    far_gain: float = 0
     gap: float | None = None  # held-out loss less training loss
 
 

@@ -34,7 +34,7 @@ OFFLINE = {
 def build_mixture(
     folder: Path,
     *,
-    megabytes: float,
+    megabytes: float = 2,
     seed: int = 0,
     subjects: Sequence[str] = (),
     public: bool = False,

@@ -6,6 +6,7 @@ import numpy as np
 
 from nightlab.errors import LabError
 from nightlab.learner.passages import Passages, keys_in
+from nightlab.text import note
 
 TEST_BYTES, DEV_BYTES = 2**15, 2**13
 
@@ -21,26 +22,27 @@ class Material:
     @classmethod
     def of(cls, texts: dict[str, Passages], new: list[str], is_full: bool, arm_bytes: int) -> "Material":
         """Without names for the new subjects, it takes the least like the rest, and then a middling one."""
-        fewest_old, count = (4, 2) if is_full else (3, 1)
         if unknown := [name for name in new if name not in texts]:
             raise LabError(f"There is no subject {unknown[0]!r}. There are: {', '.join(texts)}.")
-        if len(texts) < fewest_old + max(count, len(new)):
-            raise LabError(
-                f"The probe needs {fewest_old} old subjects and {max(count, len(new))} new, and there are only "
-                f"{', '.join(texts)}. Give a folder or a file for each."
-            )
         test_bytes, dev_bytes = min(TEST_BYTES, arm_bytes // 2), min(DEV_BYTES, arm_bytes // 4)
         test = {name: text.sample(test_bytes) for name, text in texts.items()}
         rest = {name: text.without(keys_in(test.values())) for name, text in texts.items()}
         dev = {name: text.sample(dev_bytes) for name, text in rest.items()}
         train = {name: text.without(keys_in(dev.values())) for name, text in rest.items()}
         if short := [name for name, text in train.items() if len(text) < arm_bytes]:
+            note(
+                f"Left out, for having under {arm_bytes + test_bytes + dev_bytes:,} distinct bytes: {', '.join(short)}."
+            )
+        train, dev, test = ({name: part[name] for name in texts if name not in short} for part in (train, dev, test))
+        fewest_old, count = (4, max(2, len(new))) if is_full else (3, max(1, len(new)))
+        if len(train) < fewest_old + count or set(new) & set(short):
             raise LabError(
-                f"{short[0]} is too short: each subject needs about {arm_bytes + test_bytes + dev_bytes:,} bytes."
+                f"The probe needs {fewest_old} old subjects and {count} new, and those long enough are: "
+                f"{', '.join(train) or 'none'}. Give a folder or a file for each."
             )
         others = [name for name in _by_strangeness(test) if name not in new]
-        new = [*new, *[others[0], others[len(others) // 3]][: max(0, count - len(new))]]
-        return cls(train, dev, test, [name for name in texts if name not in new], new)
+        new = [*new, *[others[0], others[len(others) // 3]][: count - len(new)]]
+        return cls(train, dev, test, [name for name in train if name not in new], new)
 
 
 def _by_strangeness(texts: dict[str, Passages]) -> list[str]:
