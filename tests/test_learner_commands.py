@@ -88,11 +88,11 @@ def test_by_default_it_forgets_far_less_for_the_same_gain(texts, weights):
     )
     assert default["gain"] > 0.8 * without["gain"] > 1
     assert default["forgetting"] < without["forgetting"] / 5
-    assert default["replayed"] == pytest.approx(default["bytes"] / 3, rel=0.05)
+    assert default["replayed"] == pytest.approx(default["bytes"] * 2 / 3, rel=0.05)
     assert without["forgetting"] == pytest.approx(
         sum(each["after"] - each["before"] for each in without["subjects"] if each["is_known"]) / 2
     )
-    assert info(weights)["recipe"]["replay"] == 0.25  # a later --set holds for its own read alone
+    assert info(weights)["recipe"]["replay"] == 0.4  # a later --set holds for its own read alone
 
 
 def test_a_read_that_is_stopped_and_resumed_ends_as_one_that_was_not(texts, weights, tmp_path, monkeypatch):

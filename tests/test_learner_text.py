@@ -158,7 +158,7 @@ def test_only_what_a_read_leaves_out_is_replayed():
         taken = list(stretches(syllabus_of(texts, memory)))
         return {name: sum(each.subject == name for each in taken) / len(taken) for name in "ab"}, taken[0].caution
 
-    assert replayed({"new": new, "c": texts["c"]}) == (pytest.approx({"a": 0.125, "b": 0.125}, abs=0.02), 1)
+    assert replayed({"new": new, "c": texts["c"]}) == (pytest.approx({"a": 0.2, "b": 0.2}, abs=0.02), 1)
     assert not syllabus_of({f"renamed {name}": text for name, text in texts.items()}, memory).replay
     shares, caution = replayed({"x": texts["a"], "y": texts["b"][:9000] + b"typo" + texts["b"][9000:], "c": texts["c"]})
     assert shares["a"] == 0 and 0 < shares["b"] < 0.08 and caution < 0.3

@@ -10,7 +10,7 @@ from nightlab.learner.state import State
 CHECKS_COMPARED = 8
 IMPROVING, STALLED, AFTER_A_JUMP = 1.05, 0.98, 1.5  # factors on the rate
 JUMP = 0.1  # nats
-SLOWEST = 0.05
+SLOWEST, SLOWEST_FOR_NEWS = 0.05, 0.4
 CONTEXT_GAIN = 0.015  # nats
 
 
@@ -25,6 +25,11 @@ def steer(state: State, loss: float) -> None:
         gains = -np.diff(checks)
         state.pace *= IMPROVING if gains.mean() > 2 * standard_error(gains) else STALLED
     state.pace, control.checks = min(1, max(SLOWEST, state.pace)), checks
+
+
+def welcome_news(state: State) -> None:
+    """A rate that has died down on old subjects would take megabytes to recover for a new one."""
+    state.pace = max(state.pace, SLOWEST_FOR_NEWS)
 
 
 def far_gain(learner: Learner, papers: dict[str, Symbols], scores: dict[str, Score]) -> float:

@@ -35,6 +35,8 @@ class Reading:
         size = max(CHECKED_BYTES, 2 * learner.state.recipe.context_end)
         self._papers = papers_of(held_out, size, CHECKED_SUBJECTS * size)
         self.stream, self.reverts = self._open_stream(), 0
+        if not (self.stream.done or syllabus.fresh.keys() <= learner.state.subjects.keys()):
+            control.welcome_news(learner.state)
         self._best = manifest.best if manifest else None
         # A best state from another job would lack what has been read since.
         if learner.state.control.digest != (digest := digest_of(held_out)) or not self.stream.done:

@@ -73,7 +73,7 @@ class Recipe(Shape):
     warm_up: int = Field(default=200, ge=1)  # updates
 
     # Not forgetting: these hold while it reads something other than what it knows.
-    replay: float = Field(default=0.25, ge=0, le=0.9)  # the share of all bytes that come from the reservoir
+    replay: float = Field(default=0.4, ge=0, le=0.9)  # the share of all bytes that come from the reservoir
     later_rate: float = Field(default=1, ge=0, le=10)  # as a share of the usual
     later_trunk: float = Field(default=0.1, ge=0, le=10)
     reservoir: int = Field(default=2**26, ge=0, le=2**30)
@@ -150,6 +150,7 @@ PRESETS = {
         context_every=2**16,
         rate=2e-3,
         trunk=1,
+        later_trunk=0.7,
         warm_up=100,
         reservoir=2**23,
         check_every=2**17,

@@ -7,6 +7,7 @@ from statistics import mean
 import numpy as np
 import torch
 
+from nightlab.learner.control import welcome_news
 from nightlab.learner.exam import Score, papers_of, sit
 from nightlab.learner.learner import Learner, first_state
 from nightlab.learner.memory import Memory
@@ -98,6 +99,7 @@ class Base:
             manifest.latest, self.store, self.device, arm.recipe(manifest.latest.state.recipe, rate)
         )
         learner.state.job = None
+        welcome_news(learner.state)
         return learner
 
     def run(self, arm: Arm, rate: float, subject: str, size: int) -> Result:

@@ -40,7 +40,7 @@ class Plan:
         cls, preset: str, changes: list[str], is_full: bool, seeds: int | None, base: int | None, arm: int | None
     ) -> "Plan":
         recipe, arm = preset_named(preset).changed(**parse_changes(changes)), arm or ARM_BYTES[preset.lower()]
-        return cls(recipe, is_full, seeds or (3 if is_full else 1), base or arm * (64 if is_full else 16), arm)
+        return cls(recipe, is_full, seeds or (3 if is_full else 1), base or arm * (48 if is_full else 16), arm)
 
     @property
     def arms(self) -> list[tuple[Arm, float]]:
