@@ -42,17 +42,14 @@ COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 
 def score(subjects: Path, folder: Path) -> bool:
     texts = {path.stem: path.read_bytes() for path in sorted(subjects.glob("*.txt"))}
-    for part, span in {"train": slice(-HELD_OUT), "val": slice(-HELD_OUT, None)}.items():
-        for name, text in texts.items():
-            (folder / part / name).mkdir(parents=True)
-            (folder / part / name / "text").write_bytes(text[span].decode(errors="ignore").encode())
-    bpb, facts, speed = _train(folder, "small", SMALL)
-    dense, _, dense_speed = _train(folder, "dense", dense_like(SMALL, facts["depth"]))
-    read = {name: (text[:-HELD_OUT] * 9)[: facts["subjects"][name]] for name, text in texts.items()}
+    _put(folder / "val", {name: text[-HELD_OUT:] for name, text in texts.items()})
+    train = {name: text[:-HELD_OUT] for name, text in texts.items()}
+    bpb, facts, speed = _train(folder, "small", SMALL, train, f"--minutes={MINUTES}", "--passes=9")
+    read = {name: (text * 9)[: facts["subjects"][name]] for name, text in train.items()}
+    dense, *_ = _train(folder, "dense", dense_like(SMALL, facts["depth"]), read)
     rivals = {name: _primed(compress, read, texts) for name, compress in COMPRESSORS.items()}
     for name, values in (rivals | {"dense": dense}).items():
         report(f"bits per byte, {name}", values)
-    report("bytes a second, dense", [dense_speed])
     is_fast = report("bytes a second, small", [speed], least=10_000)
     return report("bits per byte, small", bpb, most=mean(rivals["xz -9e"])) and is_fast
 
@@ -125,10 +122,20 @@ def _time_steps(recipe: Recipe, subjects: Path, folder: Path, untimed: int, time
     }
 
 
-def _train(folder: Path, name: str, recipe: Recipe) -> tuple[list[float], Any, float]:
-    changes = [f"--set={key}={value}" for key, value in recipe if value != getattr(SMALL, key)]
-    flags = ["--held-out", folder / "val", "--weights", folder / name, "--minutes", MINUTES, "--passes=9", "--seed=0"]
-    outcome = _command("read", folder / "train", "--save", *flags, *changes)
+def _put(folder: Path, texts: dict[str, bytes]) -> None:
+    for name, text in texts.items():
+        (folder / name).mkdir(parents=True)
+        (folder / name / "text").write_bytes(text)
+
+
+def _train(
+    folder: Path, name: str, recipe: Recipe, texts: dict[str, bytes], *flags: str
+) -> tuple[list[float], Any, float]:
+    _put(train := folder / f"for {name}", texts)
+    flags += tuple(f"--set={key}={value}" for key, value in recipe if value != getattr(SMALL, key))
+    outcome = _command(
+        "read", train, "--held-out", folder / "val", "--weights", folder / name, "--save", "--seed=0", *flags
+    )
     facts = _command("info", "--weights", folder / name)
     print(
         name, {key: facts[key] for key in ("bytes_read", "parameters", "births", "deaths", "depth", "context", "pace")}

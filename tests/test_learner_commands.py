@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from conftest import ROOT, nightlab, started, wait_until
+from conftest import ROOT, git, nightlab, started, wait_until
 from learners import CPU, TINY_FLAGS, files_of, learner_command, put, sums, words
 
 from nightlab.errors import LabError
@@ -47,7 +47,7 @@ def load_everything(weights, cache):
     with for_looking(weights, cache) as store:
         for snapshot in (store.manifest.best, store.manifest.latest):
             learner = Learner.restore(snapshot, store, CPU)
-            assert Memory.load(store, snapshot.text).held_out
+            assert Memory.load(store).held_out
             experts = [learner.pool.fetch(id) for id in learner.pool.row_of]
     return learner, experts
 
@@ -160,7 +160,7 @@ for line in sys.stdin:
     assert read_so_far == sorted(set(read_so_far))
     read(texts / "sums.txt", "--weights", weights, "--save", "--minutes=0")
     manifest, files = read_manifest(weights), weights.rglob("*.safetensors")
-    assert {path.relative_to(weights).as_posix() for path in files} == manifest.latest.files | manifest.best.files
+    assert {path.relative_to(weights).as_posix() for path in files} == manifest.files
 
 
 def test_a_save_that_fails_at_any_write_leaves_the_last_one(texts, weights, tmp_path, monkeypatch):
@@ -209,8 +209,16 @@ def test_the_kept_text_is_private_and_can_be_deleted(texts, weights):
     (text,) = [path for path in weights.rglob("*.*") if words(20_000)[5000:5100] in path.read_bytes()]
     assert text.stat().st_mode & 0o077 == 0 and str(text) == info(weights)["text_file"]
     text.unlink()
-    done = learner_command("read", texts / "sums.txt", "--weights", weights, "--save", "--minutes=0")
-    assert "is gone" in done.stderr and info(weights)["bytes_read"] > 0
+    done = learner_command("read", texts / "sums.txt", "--weights", weights, "--save", "--set=later_rate=0")
+    assert "is gone" in done.stderr and abs(info(weights)["reads"][-1]["gain"]) < 0.5  # so the later rates held
+    assert "not measured" in done.stdout and "their text is gone: more words, words." in done.stdout
+
+
+def test_weights_among_the_files_are_neither_read_nor_committed(weights):
+    git(folder := put(weights.parent, {"sums.txt": sums(999)}), "init")
+    outcome = read(folder, "--weights", weights, "--minutes=0")
+    assert [each["subject"] for each in outcome["subjects"] if each["is_given"]] == [folder.name]
+    assert "core-" in (listed := git(folder, "status", "-uall")) and "text-" not in listed
 
 
 def damage(pattern, change):

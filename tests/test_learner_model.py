@@ -144,7 +144,7 @@ def test_the_objective_is_pondernets(tmp_path):
 
 def test_it_learns_and_a_window_longer_than_a_chunk_takes_several_updates(tmp_path):
     learner = teach(tiny(tmp_path, dtype=None, chunk=64, context_start=150, context_end=150, depth_cap=1), 30)
-    assert learner.state.updates == 60
+    assert learner.state.updates == 90
     assert Score.of(learner, symbols(sums(600, 3))).loss < 2
 
 
@@ -154,7 +154,7 @@ def test_an_update_is_adamws_with_a_step_count_for_each_expert(tmp_path):
     slot, before, steps = pool.slot_of[id], pool.fetch(id).clone(), pool.record(id).updates
     others = {other: pool.fetch(other).clone() for other in pool.row_of if other != id}
     for parameter in (*learner.network.parameters(), pool.routers):
-        parameter.grad = torch.zeros_like(parameter)
+        parameter.grad = None if parameter is learner.network.ngrams else torch.zeros_like(parameter)
     gradient = pool.slots.gradients[slot].normal_().clone()
     pool.slots.touched.add(slot)
     learner.optimiser.step(0.01, 0)

@@ -30,7 +30,7 @@ def passages(text):
 
 def syllabus_of(texts, memory=None, held_out=None, recipe=SMALL):
     texts, held_out = ({name: passages(text) for name, text in each.items()} for each in (texts, held_out or {}))
-    return Syllabus.of(texts, held_out, memory or Memory(), recipe)
+    return Syllabus.of(texts, held_out, memory or Memory(), recipe.reservoir, memory.reservoir if memory else ())
 
 
 def finished(syllabus):
@@ -85,6 +85,17 @@ def test_bytes_are_read_as_they_are_and_utf_16_as_utf_8(tmp_path, encoding, want
     assert gathered(tmp_path, tmp_path / "a.txt") == {"a": text.encode(wanted)}
 
 
+def test_text_in_any_encoding_is_read_and_linked_subfolders_are_subjects(tmp_path):
+    texts = {
+        "japanese": "吾輩は猫である。\n".encode("shift_jis") * 99,
+        "russian": "ясно, что\n".encode() * 99 + b"\xff",
+    }
+    (mix := tmp_path / "mix").mkdir()
+    for name, text in texts.items():
+        (mix / name).symlink_to(put(tmp_path / f"elsewhere {name}", {"a": text, "b": random.Random(0).randbytes(999)}))
+    assert gathered(tmp_path, mix) == texts
+
+
 def test_no_text_and_too_many_subjects_are_errors(tmp_path, monkeypatch):
     with pytest.raises(LabError, match=r"no text in .* Skipped: 1 binary"):
         gathered(tmp_path, put(tmp_path / "a", {"b": b"\0" * 99}))
@@ -99,7 +110,7 @@ def test_a_subject_is_split_into_what_is_read_and_what_is_held_out(size, seed):
     syllabus = syllabus_of({"a": text})
     fresh, held_out = list(syllabus.fresh["a"]), list(syllabus.given["a"])
     assert sum(map(len, fresh + held_out)) == size and all(each in text for each in fresh + held_out)
-    assert 0 < sum(map(len, held_out)) < 0.3 * size and not set(fresh) & set(held_out)
+    assert size // 16 <= sum(map(len, held_out)) <= (size + 99) / 8 and not set(fresh) & set(held_out)
 
 
 def test_held_out_text_is_never_read_under_another_name_or_after_an_edit():
@@ -124,6 +135,29 @@ def test_given_held_out_text_is_matched_by_name_or_stands_for_all():
     assert list(named.given) == ["a", "b"] and b"".join(named.fresh["a"]) == texts["a"]
     other = syllabus_of(texts, memory, {"val": sums(500, 1)})
     assert list(other.given) == ["val"] and b"".join(other.fresh["b"]) == texts["b"]
+
+
+@given(st.integers(100, 9000), st.integers(1, 9000), st.booleans())
+def test_a_short_subject_that_grows_keeps_read_and_held_out_text_apart(size, more, is_appended):
+    text, added = random.Random(size).randbytes(size), random.Random(-more - 10**6).randbytes(more)
+    first = syllabus_of({"a": text})
+    assert syllabus_of({"a": text}, finished(first)).digest == first.digest
+    grown = passages(text + added) if is_appended else Passages.of([*cut([text]), *cut([added])])
+    later = Syllabus.of({"a": grown}, {}, finished(first), 2**20, ["a"])
+    assert not any(each in passage for each in first.given["a"] for passage in later.fresh["a"])
+
+
+def test_all_of_a_named_held_out_text_stays_unread_and_a_repeat_is_the_same_job():
+    texts, held_out = {"a": sums(50_000), "val": words(200_000)}, {"other": words(200_000)}
+    first = syllabus_of(texts, None, held_out)
+    again = syllabus_of(texts, finished(first), held_out)
+    assert list(first.fresh) == ["a"] and list(again.given) == ["other"] and again.digest == first.digest
+
+
+def test_small_subjects_leave_the_reservoir_to_the_large():
+    recipe, notes = SMALL.changed(reservoir=60_000), {str(seed): sums(150, seed) for seed in range(100)}
+    memory = finished(syllabus_of({"old": words(40_000)}, recipe=recipe))
+    assert list(finished(syllabus_of(notes, memory, recipe=recipe)).reservoir["old"]) == list(memory.reservoir["old"])
 
 
 def test_the_reservoir_is_bounded_shared_evenly_and_holds_only_what_was_read():

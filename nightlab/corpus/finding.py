@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +34,7 @@ class Finder:
         if not self.stamps and self.skipped["git-ignored"]:  # then the rules are there to keep this data out of git
             self._list(set())
 
-    def text_files(self) -> Iterator[TextFile]:
+    def text_files(self, encoding_of: Callable[[Path], str | None] = encoding_of) -> Iterator[TextFile]:
         """In order of name. Binaries are added to `skipped` as they are met."""
         for path in map(Path, sorted(self.stamps)):
             if encoding := PARQUET if suffix_of(path) == ".parquet" else encoding_of(path):

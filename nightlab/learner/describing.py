@@ -39,12 +39,14 @@ def describe_outcome(outcome: Outcome, weights: Path) -> str:
         for each in outcome.subjects
     ]
     replayed = f" and replayed {sized(outcome.replayed)}" if outcome.replayed else ""
+    absent = "not measured" if outcome.unmeasured else "none: it knew nothing"
     lines = [
         f"Read {sized(outcome.bytes)}{replayed} in {outcome.seconds:.0f} s. Held-out loss, in nats a byte:",
         *table(["subject", "text", "before", "after", "change", "error"], rows),
         f"gain:        {outcome.gain:.4f}",
-        "forgetting:  " + ("none: it knew nothing" if outcome.forgetting is None else f"{outcome.forgetting:.4f}"),
-        f"These got worse: {', '.join(outcome.worse)}." if outcome.worse else "No subject got worse.",
+        "forgetting:  " + (absent if outcome.forgetting is None else f"{outcome.forgetting:.4f}"),
+        f"These got worse: {', '.join(outcome.worse)}." if outcome.worse else "None of these got worse.",
+        *[f"Not measured, since their text is gone: {', '.join(outcome.unmeasured)}."] * bool(outcome.unmeasured),
     ]
     if not outcome.is_saved:
         return "\n".join([*lines, "Nothing was saved. To keep what it learns, add --save."])
@@ -76,8 +78,8 @@ def facts_of(store: Store, weights: Path) -> dict[str, Any]:
         "preset": state.preset,
         "parameters": trunk + len(experts) * recipe.expert_parameters,
         "resident_parameters": trunk + min(len(experts), recipe.resident) * recipe.expert_parameters,
-        "disk_bytes": sum(store.size(name) for name in latest.files | manifest.best.files),
-        "text_file": str(weights / latest.text) if latest.text and store.has(latest.text) else None,
+        "disk_bytes": sum(store.size(name) for name in manifest.files),
+        "text_file": str(weights / manifest.text) if manifest.text and store.has(manifest.text) else None,
         "bytes_read": state.read,
         **state.model_dump(include={"updates", "context", "pace", "depth", "recipe"}),
         "births": state.births,

@@ -53,7 +53,8 @@ def sit(
 
 
 def mean_loss(scores: dict[str, Score]) -> float:
-    return float(np.mean([score.loss for score in scores.values()]))
+    """Over all their bytes, so that a subject of a few words can't sway it."""
+    return float(np.concatenate([score.nats[score.is_byte] for score in scores.values()]).mean())
 
 
 def standard_error(values: NDArray[np.float64]) -> float:

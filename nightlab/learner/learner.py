@@ -101,8 +101,8 @@ class Learner:
         return padded.to(self.device).unfold(0, length + 1, length)
 
     def chunks_of(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Inputs and targets. A window that is much longer than a chunk takes several."""
-        count = math.ceil(rows.shape[1] / (1.25 * self.state.recipe.chunk))
+        """Inputs and targets. A window that is longer than a chunk takes several."""
+        count = math.ceil((rows.shape[1] - 1) / self.state.recipe.chunk)
         return zip(rows[:, :-1].tensor_split(count, 1), rows[:, 1:].tensor_split(count, 1), strict=True)
 
     def precision(self) -> torch.autocast:

@@ -50,10 +50,10 @@ class Lesson:
         with opened as store, turn_on(device):
             latest = store.manifest.latest if store.manifest else None
             learner = open_or_make(store, self.preset, changes, device.kind, seed_of(settings))
-            memory = Memory.load(store, latest.text if latest else None)
-            syllabus = Syllabus.of(texts, held_out, memory, learner.state.recipe)
+            memory, state = Memory.load(store), learner.state
+            syllabus = Syllabus.of(texts, held_out, memory, state.recipe.reservoir, state.subjects.keys())
             reading = Reading(learner, syllabus, self.passes, latest.state.recipe if latest else None)
-            del learner  # a revert makes another, and the device may not hold two
+            del learner, state  # a revert makes another, and the device may not hold two
             resumed = f", from {reading.stream.done / reading.stream.length:.0%}" if reading.stream.done else ""
             model = f"the learner in {self.weights}" if latest else f"a new {reading.learner.state.preset} learner"
             note(f"data: {sized(reading.stream.length)} of {one_line(', '.join(syllabus.fresh))}{resumed}, for {model}")

@@ -20,8 +20,8 @@ class Memory:
     reservoir: dict[str, Passages] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, store: Store, file: str | None) -> "Memory":
-        memory = cls()
+    def load(cls, store: Store) -> "Memory":
+        memory, file = cls(), store.manifest.text if store.manifest else None
         if file and not store.has(file):
             note(f"{file} is gone, so the learner can neither replay what it knew nor measure what it forgets.")
         elif file:

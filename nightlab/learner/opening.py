@@ -31,6 +31,8 @@ def turn_on(device: Device) -> Iterator[None]:
     turn = take_turn(device)
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise LabError(f"{device} ran out of memory. Try --set chunk=1024, or --set resident=16.") from None
     finally:
         turn.release()
 

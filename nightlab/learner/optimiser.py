@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -41,20 +41,26 @@ class Optimiser:
             Trained(slots.experts[slot, 0], slots.gradients[slot], slots.experts[slot, 1:], pool.record(id).updates)
             for id, slot in busy.items()
         ]
-        matrices, tables, undecayed = list[Trained](), list[Trained](), [self._take(pool.routers, pool.router_state[1:])]
+        matrices, tables, undecayed = (
+            list[Trained](),
+            list[Trained](),
+            [self._take(pool.routers, pool.router_state[1:])],
+        )
         for name, each in self._trunk.items():
             group = matrices if name in self._matrices else tables if each.ndim > 1 else undecayed
             group.append(self._take(each, self.moments[name]))
         self._ngrams.grad = None
         slots.touched.clear()
-        gradients = [each.gradient.flatten() for each in (*experts, *matrices, *tables, *undecayed)]
+        gradients = [each.gradient.view(-1) for each in (*experts, *matrices, *tables, *undecayed)]
         if not math.isfinite(norm := float(torch.stack([each @ each for each in gradients]).sum().sqrt())):
             return
-        excess, decay = max(1, norm / CLIP), state.recipe.weight_decay
-        _adamw(experts, rate, decay, excess)
-        _adamw(tables, trunk_rate, decay, excess)
-        _adamw(undecayed, trunk_rate, 0, excess)
-        _muon(matrices, trunk_rate, decay, excess, pool.dtype)
+        if norm > CLIP:
+            torch._foreach_mul_(gradients, CLIP / norm)
+        decay = state.recipe.weight_decay
+        _adamw(experts, rate, decay)
+        _adamw(tables, trunk_rate, decay)
+        _adamw(undecayed, trunk_rate, 0)
+        _muon(matrices, trunk_rate, decay, pool.dtype)
         if rows is not None:
             _rmsprop(self._ngrams.detach(), rows, self.moments["ngrams"], trunk_rate * state.recipe.ngram_rate)
         state.updates += 1
@@ -68,21 +74,22 @@ class Optimiser:
         return Trained(parameter.detach(), gradient, moments, self._pool.state.updates)
 
 
-def _adamw(group: list[Trained], rate: float, decay: float, excess: float) -> None:
+def _adamw(group: list[Trained], rate: float, decay: float) -> None:
     """torch.optim keeps its state by parameter, and here it belongs to whichever expert is in the slot."""
     values, gradients = [each.value for each in group], [each.gradient for each in group]
     means, squares = ([each.moments[index] for each in group] for index in (0, 1))
     steps = list(values[0].new_tensor([each.updates + 1 for each in group]))
-    settings: dict[str, Any] = {"lr": rate, "beta1": BETAS[0], "beta2": BETAS[1], "weight_decay": decay, "eps": 1e-8}
-    settings |= {"amsgrad": False, "maximize": False, "grad_scale": values[0].new_tensor(excess)}
-    torch._fused_adamw_(values, gradients, means, squares, [], steps, **settings)
+    torch._fused_adamw_(
+        values, gradients, means, squares, [], steps,
+        lr=rate, beta1=BETAS[0], beta2=BETAS[1], weight_decay=decay, eps=1e-8, amsgrad=False, maximize=False,
+    )  # fmt: skip
 
 
-def _muon(group: list[Trained], rate: float, decay: float, excess: float, dtype: torch.dtype) -> None:
+def _muon(group: list[Trained], rate: float, decay: float, dtype: torch.dtype) -> None:
     """Matrices of one shape are orthogonalised together."""
     by_shape, (linear, cubic, quintic) = defaultdict(list), NEWTON_SCHULZ
     for value, gradient, (momentum,), _ in group:
-        momentum.lerp_(gradient.div_(excess), 1 - MOMENTUM)
+        momentum.lerp_(gradient, 1 - MOMENTUM)
         pair = value, gradient.lerp_(momentum, MOMENTUM)
         wide = tuple(each.T for each in pair) if len(value) > len(value.T) else pair
         by_shape[wide[0].shape].append(wide)

@@ -1,9 +1,11 @@
 """Text as passages that are known by their content, so that moving or editing a file changes few of them."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -83,6 +85,22 @@ class Passages:
     def without(self, keys: NDArray[np.uint64]) -> "Passages":
         """`keys` is sorted."""
         return self.only(keys.searchsorted(self.keys) == keys.searchsorted(self.keys, "right"))
+
+    def isolating(self, pieces: Iterable[bytes]) -> "Passages":
+        """Makes each piece a passage wherever it is only part of one, as the end of a file is once that has grown."""
+        entries = self.entries
+        for piece in pieces:
+            if not len(entries) or key_of(piece) in entries["key"]:
+                continue
+            span = int(entries["offset"][0]), int(entries["offset"][-1] + entries["length"][-1])
+            if found := re.compile(re.escape(piece)).search(self.data.data, *span):
+                index = entries["offset"].searchsorted(found.start(), "right") - 1
+                _, offset, length, opens = entries[index].tolist()
+                if found.end() <= offset + length:
+                    edges = pairwise(sorted({offset, *found.span(), offset + length}))
+                    parts = [(key_of(self.data[a:b].tobytes()), a, b - a, opens and a == offset) for a, b in edges]
+                    entries = np.concatenate([entries[:index], np.array(parts, ENTRY), entries[index + 1 :]])
+        return Passages(entries, self.data)
 
     def sample(self, size: int) -> "Passages":
         """The distinct passages with the lowest keys, until they reach `size` bytes: fair, and the same every time."""

@@ -12,7 +12,7 @@ from nightlab.errors import LabError
 from nightlab.learner import control, growth
 from nightlab.learner.exam import Score, mean_loss, papers_of, sit, standard_error
 from nightlab.learner.learner import Learner
-from nightlab.learner.passages import Symbols
+from nightlab.learner.passages import Passages, Symbols
 from nightlab.learner.recipe import Recipe
 from nightlab.learner.state import Change, Check, Control, Manifest, Outcome, Snapshot
 from nightlab.learner.stream import Stream
@@ -30,7 +30,8 @@ class Reading:
         """`stored_recipe` is saved in place of the one that holds for this read."""
         self.learner, self._syllabus, self._passes = learner, syllabus, passes
         self._stored_recipe = stored_recipe or learner.state.recipe
-        manifest, held_out = learner.store.manifest, syllabus.known | syllabus.given
+        manifest, held_out = learner.store.manifest, _checked(syllabus)
+        self._text = manifest.text if manifest else None
         self._checks, self._reads = (list(manifest.checks), list(manifest.reads)) if manifest else ([], [])
         size = max(CHECKED_BYTES, 2 * learner.state.recipe.context_end)
         self._papers = papers_of(held_out, size, CHECKED_SUBJECTS * size)
@@ -83,6 +84,7 @@ class Reading:
             worse=sorted(
                 {each.subject for each in changes if each.after - each.before > max(LEAST_RISE, 2 * each.error)}
             ),
+            unmeasured=[subject for subject in self._syllabus.untraced if subject not in self._syllabus.known],
             subjects=changes,
         )
         self._reads = [*self._reads, outcome][-READS_KEPT:]
@@ -116,7 +118,7 @@ class Reading:
             return False
         latest = self.learner.snapshot()
         latest.state.recipe, latest.loss = self._stored_recipe, mean_loss(scores)
-        latest.text = self._syllabus.memory_after(self.stream.positions).save(self.learner.store)
+        self._text = self._syllabus.memory_after(self.stream.positions).save(self.learner.store)
         if self._best is None or latest.loss <= (self._best.loss or math.inf):
             self._best = latest
         self._commit(latest)
@@ -140,7 +142,7 @@ class Reading:
     def _steer(self, scores: dict[str, Score]) -> None:
         state = self.learner.state
         control.steer(state, mean_loss(scores))
-        given = mean_loss({subject: scores[subject] for subject in self._syllabus.given})
+        given = mean_loss({subject: score for subject, score in scores.items() if subject in self._syllabus.given})
         trained = [each.loss for name, each in state.subjects.items() if name in self._syllabus.fresh and each.loss]
         state.control.gap = given - float(np.mean(trained)) if trained else None
         losses = {subject: round(score.loss, 4) for subject, score in scores.items()}
@@ -158,11 +160,16 @@ class Reading:
 
     def _commit(self, latest: Snapshot) -> None:
         best = self._best or latest
-        self.learner.store.commit(Manifest(latest=latest, best=best, checks=self._checks, reads=self._reads))
+        self.learner.store.commit(
+            Manifest(latest=latest, best=best, text=self._text, checks=self._checks, reads=self._reads)
+        )
 
     def _open_stream(self) -> Stream:
         syllabus = self._syllabus
-        return Stream(self.learner.state, syllabus.fresh, syllabus.replay, self._passes, syllabus.digest)
+        stream = Stream(self.learner.state, syllabus.fresh, syllabus.replay, self._passes, syllabus.digest)
+        if syllabus.untraced:  # there is no replay for them, but there are the slower rates
+            stream.caution = 1
+        return stream
 
     def _score(self, action: str, context: int) -> dict[tuple[str, bool, bool], Score]:
         """By subject, whether it is given, and whether it is known. Before and after have the same context."""
@@ -182,6 +189,16 @@ class Reading:
             scores = sit(self.learner, papers, advance)
         state.context = own
         return scores
+
+
+def _checked(syllabus: Syllabus) -> dict[str, Passages]:
+    """Of hundreds of subjects, a few that it is reading and a few that it is not."""
+    others = {subject: text for subject, text in syllabus.known.items() if subject not in syllabus.given}
+    return {
+        subject: texts[subject]
+        for texts in (syllabus.given, others)
+        for subject in sorted(texts)[:: max(1, math.ceil(len(texts) / (2 * CHECKED_SUBJECTS)))]
+    }
 
 
 def _change(subject: str, is_given: bool, is_known: bool, before: Score, after: Score) -> Change:

@@ -26,6 +26,7 @@ class Shape(Checked):
     founders: int = Field(default=169, ge=1, le=MAX_EXPERTS)  # experts at the start
     top_k: int = Field(default=8, ge=1)
     ngram_rows: int = Field(default=0, ge=0, le=2**20)  # in each hashed table; 0 for none
+    reservoir: int = Field(default=2**26, ge=0, le=2**30)  # of what it has read, kept for replay
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -76,7 +77,6 @@ class Recipe(Shape):
     replay: float = Field(default=0.4, ge=0, le=0.9)  # the share of all bytes that come from the reservoir
     later_rate: float = Field(default=1, ge=0, le=10)  # as a share of the usual
     later_trunk: float = Field(default=0.1, ge=0, le=10)
-    reservoir: int = Field(default=2**26, ge=0, le=2**30)
 
     # Control
     check_every: int = Field(default=2**20, ge=1)

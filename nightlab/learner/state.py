@@ -87,16 +87,11 @@ class Snapshot(BaseModel):
     core: FileName
     routers: FileName
     optim: FileName
-    text: FileName | None = None
     loss: float | None = None  # on the held-out texts of `state.control.digest`
 
     @property
-    def model_files(self) -> set[str]:
-        return {self.core, self.routers, self.optim, *(expert.file for expert in self.state.experts if expert.file)}
-
-    @property
     def files(self) -> set[str]:
-        return self.model_files | ({self.text} if self.text else set())
+        return {self.core, self.routers, self.optim, *(expert.file for expert in self.state.experts if expert.file)}
 
 
 class Check(BaseModel):
@@ -130,8 +125,9 @@ class Outcome(BaseModel):
     is_saved: bool
     reverts: int
     gain: float
-    forgetting: float | None  # None when it knew nothing
+    forgetting: float | None  # None when there is nothing to measure it on
     worse: list[str]
+    unmeasured: list[str]  # subjects that it knew, whose held-out text is gone
     subjects: list[Change]
 
 
@@ -139,5 +135,10 @@ class Manifest(BaseModel):
     version: int = FORMAT_VERSION
     latest: Snapshot
     best: Snapshot
+    text: FileName | None = None
     checks: list[Check] = []
     reads: list[Outcome] = []
+
+    @property
+    def files(self) -> set[str]:
+        return self.latest.files | self.best.files | ({self.text} if self.text else set())

@@ -69,7 +69,7 @@ class Store:
     def sweep(self) -> None:
         """Deletes what is superseded, and what a killed process left."""
         self._uncommitted.clear()
-        named = self.manifest.latest.files | self.manifest.best.files if self.manifest else set()
+        named = self.manifest.files if self.manifest else set()
         for path in (*self.folder.iterdir(), *(self.folder / "experts").iterdir()):
             if re.match(FILE_PATTERN, name := path.relative_to(self.folder).as_posix()) and name not in named:
                 path.unlink()
@@ -92,9 +92,8 @@ def read_manifest(weights: Path) -> Manifest:
         raise LabError(f"{path} is damaged: {error}") from None
 
 
-def is_learners(file: Path) -> bool:
-    """Whether the file is a learner's manifest, which is no text to read."""
-    return file.name == MANIFEST and (file.parent / "experts").is_dir() and any(file.parent.glob("routers-*"))
+def is_learners(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and (folder / "experts").is_dir() and any(folder.glob("routers-*"))
 
 
 @contextmanager
@@ -108,6 +107,8 @@ def for_saving(weights: Path) -> Iterator[Store]:
             store = Store(weights, read_manifest(weights) if (weights / MANIFEST).exists() else None)
             if store.manifest:
                 _require(weights, store.manifest)
+            if not (ignored := weights / ".gitignore").exists():
+                ignored.write_text("# It quotes what the learner has read.\ntext-*\n")
             try:
                 yield store
             finally:
@@ -130,9 +131,7 @@ def for_looking(weights: Path, cache: Path, may_be_new: bool = False) -> Iterato
                 with contextlib.suppress(OSError):  # a network file system may not lock folders
                     fcntl.flock(folder, fcntl.LOCK_SH)  # holds back write_atomically, and so the sweep after it
                 _require(weights, manifest := read_manifest(weights))
-                names = [
-                    name for name in manifest.latest.files | manifest.best.files if os.access(weights / name, os.R_OK)
-                ]
+                names = [name for name in manifest.files if os.access(weights / name, os.R_OK)]
                 pinned = {name: stack.enter_context((weights / name).open("rb")) for name in names}
         yield Store(stack.enter_context(scratch_in(cache)), manifest, dict(pinned))
 
@@ -166,7 +165,7 @@ def _is_new(weights: Path) -> bool:
 
 
 def _require(weights: Path, manifest: Manifest) -> None:
-    if missing := sorted(name for name in manifest.latest.model_files if not os.access(weights / name, os.R_OK)):
+    if missing := sorted(name for name in manifest.latest.files if not os.access(weights / name, os.R_OK)):
         raise LabError(
             f"{weights} lacks {missing[0]}, or can't read it. Copy a learner only while nothing saves to it."
         )

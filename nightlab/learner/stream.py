@@ -34,6 +34,7 @@ class Stream:
         # A few passages that an edit removed must not be learned by heart.
         wanted = state.recipe.replay * min(self.length, HORIZON * state.recipe.reservoir)
         self.caution = min(1, MAX_REPLAYS * int(self._replay_ends[-1]) / max(wanted, 1))
+        self._share = self.caution * state.recipe.replay
 
     @property
     def done(self) -> int:
@@ -44,8 +45,8 @@ class Stream:
         return {subject: self.job.starts[subject] + done for subject, done in self.job.done.items()}
 
     def take(self, size: int) -> Stretch:
-        job, share = self.job, self.caution * self._state.recipe.replay
-        if job.replayed + size / 2 < share * (job.replayed + self.done + size):
+        job = self.job
+        if job.replayed + size / 2 < self._share * (job.replayed + self.done + size):
             return self._take_replay(size)
         if job.turn_left < size / 2 or job.done[job.subject] == self._lengths[job.subject]:
             job.subject = min(job.done, key=lambda subject: job.done[subject] / self._lengths[subject])

@@ -13,14 +13,15 @@ import numpy as np
 from nightlab.corpus.finding import PARQUET, Finder, TextFile
 from nightlab.corpus.progress import progress
 from nightlab.corpus.tables import NoTextColumn, parquet_cells
-from nightlab.decoding import unzipped
+from nightlab.decoding import SAMPLE_BYTES, encoding_of, unzipped
 from nightlab.errors import LabError
 from nightlab.learner.passages import ENTRY, Passages, cut, key_of
-from nightlab.learner.store import is_learners
+from nightlab.learner.store import MANIFEST, is_learners
 from nightlab.text import note, one_line
 
 MAX_SUBJECTS = 1000
 BLOCK = 2**20
+CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\n\f\r\x1b"))
 
 
 def gather(
@@ -60,24 +61,42 @@ def _files_by_subject(
         if not path.exists():
             raise LabError(f"There is no {path}.")
         finder = Finder(path, cache)
-        for file in finder.text_files():
-            if is_learners(file.path):
-                skipped["nightlab's own"] += 1
-            elif file.path not in seen:
+        _leave_out_learners(finder)
+        links = {each.resolve(): each.name for each in finder.root.glob("*/") if each.is_symlink()}
+        for file in finder.text_files(_encoding_of):
+            if file.path not in seen:
                 seen.add(file.path)
-                files[_subject_of(file.path, file.path if is_each_file_a_subject else finder.root)].append(file)
+                files[_subject_of(file.path, file.path if is_each_file_a_subject else finder.root, links)].append(file)
                 if len(files) > MAX_SUBJECTS:
                     raise LabError(f"That is over {MAX_SUBJECTS:,} subjects. Give the folder above {path} instead.")
         skipped += finder.skipped
     return files, skipped
 
 
-def _subject_of(file: Path, root: Path) -> str:
+def _leave_out_learners(finder: Finder) -> None:
+    folders = [Path(name).parent for name in finder.stamps if name.endswith(f"/{MANIFEST}")]
+    starts = tuple(f"{folder}/" for folder in folders if is_learners(folder))
+    finder.stamps = {name: stamp for name, stamp in finder.stamps.items() if not name.startswith(starts)}
+    finder.skipped["nightlab's own"] += len(starts)
+
+
+def _encoding_of(path: Path) -> str | None:
+    """The learner decodes nothing, so text in any other encoding will do: it has next to no control bytes."""
+    if encoding := encoding_of(path):
+        return encoding
+    with unzipped(path) as (content, _):
+        sample = content.read(SAMPLE_BYTES)
+    return "bytes" if len(sample.translate(None, CONTROL_BYTES)) >= 0.99 * len(sample) else None
+
+
+def _subject_of(file: Path, root: Path, links: dict[Path, str]) -> str:
+    """`links` has where the root's linked subfolders lead."""
     if file == root:
         name = Path(root.name.removesuffix(".gz")).stem
-    else:  # a link may lead out of the root
-        below = file.relative_to(root).parts if file.is_relative_to(root) else ()
-        name = below[0] if len(below) > 1 else root.name
+    elif file.is_relative_to(root):
+        name = root.name if file.parent == root else file.relative_to(root).parts[0]
+    else:
+        name = next((links[folder] for folder in file.parents if folder in links), root.name)
     return one_line(name, 100).lower() or "text"
 
 

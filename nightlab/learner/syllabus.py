@@ -1,17 +1,17 @@
 """What one read trains on, replays and is scored on."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nightlab.errors import LabError
 from nightlab.learner.memory import Memory, merged
-from nightlab.learner.passages import NOTHING, Passages, keys_in
-from nightlab.learner.recipe import Recipe
+from nightlab.learner.passages import NOTHING, Passages, key_of, keys_in
 
-HELD_OUT_BYTES = 2**15  # of each subject, at most
-HELD_OUT_KEYS = np.uint64(2**64 // 16)  # a passage's own key decides, so that it stays unread wherever it turns up
+HELD_OUT_BYTES, HELD_OUT_SHARE = 2**15, 1 / 16  # of each subject: whichever is less
 SHORTEST_SUBJECT = 64  # bytes
 
 
@@ -21,33 +21,45 @@ class Syllabus:
     replay: dict[str, Passages]  # what it has read before, and this read does not bring again
     given: dict[str, Passages]  # held out from what it was given
     known: dict[str, Passages]  # held out from what it read before
+    untraced: list[str]  # subjects that it has read, and has no text of
     kept: Memory
-    reservoir_share: int  # bytes for each subject
+    reservoir_share: int  # the most bytes for one subject
 
     @classmethod
     def of(
-        cls, texts: dict[str, Passages], held_out: dict[str, Passages], memory: Memory, recipe: Recipe
+        cls,
+        texts: dict[str, Passages],
+        held_out: dict[str, Passages],
+        memory: Memory,
+        capacity: int,
+        subjects_read: Collection[str] = (),
     ) -> "Syllabus":
-        texts, known = dict(texts), dict(memory.held_out)
-        held_out = {subject: passages.sample(HELD_OUT_BYTES) for subject, passages in held_out.items()}
-        known |= {subject: held_out[subject] for subject in held_out.keys() & known.keys()}
-        given = {subject: each for subject, each in held_out.items() if subject in texts or subject not in known}
-        if given.keys() <= texts.keys():  # otherwise the user's held-out text stands for all that is read
-            read_before = keys_in(memory.reservoir.values())
-            for subject in [subject for subject in texts if subject not in given]:
-                texts[subject], given[subject] = _set_aside(texts[subject], read_before)
+        """`capacity` is the reservoir's."""
+        texts, named = dict(texts), {subject: each.sample(HELD_OUT_BYTES) for subject, each in held_out.items()}
+        given = {subject: each for subject, each in named.items() if subject in texts or subject not in subjects_read}
+        known = memory.held_out | {subject: each for subject, each in named.items() if subject in subjects_read}
+        is_all_covered = not given.keys() <= texts.keys()  # by held-out text of another name
+        read_before = keys_in(memory.reservoir.values())
+        for subject, text in texts.items():
+            stored = memory.held_out.get(subject, NOTHING)
+            if subject not in given and not is_all_covered:
+                given[subject] = _set_aside(text, stored, read_before)
+            texts[subject] = text.isolating([*stored, *given.get(subject, NOTHING)])
         given = {subject: Passages.of(passages) for subject, passages in sorted(given.items()) if len(passages)}
-        unread = keys_in([*given.values(), *known.values(), *memory.held_out.values()])
+        unread = keys_in([*given.values(), *held_out.values(), *memory.held_out.values()])
         fresh = {subject: rest for subject, passages in texts.items() if len(rest := passages.without(unread)) > 1}
         if not fresh:
             raise LabError("Nothing is left to read: all of this text is held out.")
         if not given:
             raise LabError(f"That is too little text to hold some out. A subject needs {SHORTEST_SUBJECT} bytes.")
-        share = recipe.reservoir // len(memory.reservoir | fresh)
-        reservoir = {subject: each.without(unread) for subject, each in merged(memory.reservoir, {}, share).items()}
-        present = keys_in(fresh.values())
+
+        present, old = keys_in(fresh.values()), {name: each.without(unread) for name, each in memory.reservoir.items()}
+        wishes = [len(old.get(name, NOTHING).without(present)) + len(fresh.get(name, NOTHING)) for name in old | fresh]
+        reservoir = merged(old, {}, share := _fair_share(wishes, capacity))
         replay = {subject: rest for subject, passages in reservoir.items() if len(rest := passages.without(present))}
-        return cls(fresh, replay, given, known, Memory(merged(known, given, HELD_OUT_BYTES), reservoir), share)
+        untraced = sorted(set(subjects_read) - fresh.keys() - memory.reservoir.keys())
+        kept = Memory(merged(known, given, HELD_OUT_BYTES), reservoir)
+        return cls(fresh, replay, given, known, untraced, kept, share)
 
     @property
     def digest(self) -> str:
@@ -66,22 +78,21 @@ def digest_of(texts: dict[str, Passages]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _set_aside(text: Passages, read_before: np.ndarray) -> tuple[Passages, Passages]:
-    """The text, and its part to hold out. A short one gives up its last tenth."""
-    held_out = text.only(text.keys < HELD_OUT_KEYS).without(read_before).sample(HELD_OUT_BYTES)
-    if len(held_out) and len(text.without(keys_in([held_out]))) >= 3 * len(held_out):
-        return text, held_out
+def _set_aside(text: Passages, stored: Passages, read_before: NDArray[np.uint64]) -> Passages:
+    """The passages' own keys decide, so the same text gives the same choice wherever it turns up."""
     if len(text) <= SHORTEST_SUBJECT:
-        return text, NOTHING
-    return _split_off_the_end(text)
+        return NOTHING
+    wanted = min(HELD_OUT_BYTES, int(len(text) * HELD_OUT_SHARE))
+    chosen = sorted(text.without(read_before).sample(wanted), key=key_of)
+    if (total := sum(map(len, chosen))) > 2 * wanted:  # of a short text, a whole passage is too much to give up
+        chosen[-1] = chosen[-1][total - 2 * wanted :]
+    return Passages.of(chosen).isolating(stored).without(read_before) or stored
 
 
-def _split_off_the_end(text: Passages) -> tuple[Passages, Passages]:
-    if len(text) > 16 * HELD_OUT_BYTES:  # few distinct passages, or nearly all of them read before
-        return text, text.only(np.arange(len(text.entries)) == len(text.entries) - 1)
-    *earlier, last = text
-    size = min(len(last), len(text) // 10)
-    is_there = np.array([True] * len(earlier) + [size < len(last), True])
-    whole = Passages.of([*earlier, last[:-size], last[-size:]])
-    whole.entries["opens"] = [*text.entries["opens"], True]
-    return whole.only(is_there), Passages.of([last[-size:]])
+def _fair_share(wishes: list[int], capacity: int) -> int:
+    """What the small subjects leave goes to the large."""
+    for others, wish in reversed(list(enumerate(sorted(wishes, reverse=True)))):
+        if wish * (others + 1) >= capacity:
+            return capacity // (others + 1)
+        capacity -= wish
+    return max(wishes)

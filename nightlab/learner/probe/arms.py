@@ -66,7 +66,7 @@ def dense_like(recipe: Recipe, depth: float) -> Recipe:
 def read_on(learner: Learner, material: Material, subjects: list[str], memory: Memory) -> tuple[Reading, Syllabus]:
     """As `read` does it, and for as long as the caller takes steps."""
     texts, held_out = ({name: part[name] for name in subjects} for part in (material.train, material.dev))
-    syllabus = Syllabus.of(texts, held_out, memory, learner.state.recipe)
+    syllabus = Syllabus.of(texts, held_out, memory, learner.state.recipe.reservoir)
     return Reading(learner, syllabus, MANY_PASSES), syllabus
 
 

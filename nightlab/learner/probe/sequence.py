@@ -2,7 +2,7 @@
 
 from statistics import mean
 
-from nightlab.learner.exam import mean_loss, papers_of, sit
+from nightlab.learner.exam import papers_of, sit
 from nightlab.learner.learner import Learner, first_state
 from nightlab.learner.memory import Memory
 from nightlab.learner.probe.arms import Arm, Base, read_on
@@ -62,6 +62,6 @@ def _bytes_to_reach(goal: float, learner: Learner, material: Material, most: int
         until = min(most, max(1.5 * reading.stream.done, most / 64))
         while reading.stream.done < until:
             reading.step()
-        if mean_loss(sit(learner, papers)) <= goal:
+        if mean(score.loss for score in sit(learner, papers).values()) <= goal:
             return reading.stream.done
     return None
