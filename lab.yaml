@@ -33,3 +33,8 @@ agent_limit: 1800
 
 cache: ~/.cache/nightlab   # prepared data and compiled code, shared between labs
 download_workers: 8
+
+# Many devices need the extra `ray`. See docs/clusters.md.
+workers:        # experiments at a time. Empty: one, or on a cluster as many as it has room for
+worker_cores:   # cores for each, on a CPU. Empty: an equal share of this machine's, or one on a cluster
+ray:            # HOST:PORT of a Ray cluster to join

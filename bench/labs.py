@@ -46,7 +46,7 @@ def disagreements(lab: Lab) -> list[str]:
     checks = {
         "results.tsv is not the ledger": lab.results.read_bytes() == render(shown),
         "the branch is not at the incumbent": git.find(f"autoresearch/{TAG}") == incumbent_of(runs).commit,
-        "the branch is not the keeps": history == [run.commit for run in shown[1:] if run.status == "keep"],
+        "the branch is not the keeps": history == [run.commit for run in runs[1:] if run.status == "keep"],
         "an experiment is recorded twice": len({run.description for run in shown}) == len(shown),
         "a commit is lost": {run.commit for run in runs} <= set(pinned),
         "results.tsv was taken for a stranger's": not (lab.state / "archive").exists(),

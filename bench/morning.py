@@ -58,7 +58,7 @@ def made_up_night(lab: Lab, ledger: Ledger, count: int) -> Iterator[Run]:
         run = replace(run, level=level, level_sd=NOISE / 2, noise=NOISE, gain=1 - level, gain_sd=NOISE)
         curve = [(1.5 * at, round(3 * score + 5 / math.sqrt(at + 1) + rng.gauss(0, 0.01), 4)) for at in range(200)]
         outcome = Outcome("crash" if crashes else "ok", protections=tuple(PROTECTIONS), curve=curve, log=LOG)
-        yield ledger.add(night, run if crashes else replace(run, val_bpb=score, change=change), asdict(outcome), True)
+        yield ledger.add(night, run if crashes else replace(run, val_bpb=score, change=change), asdict(outcome))
         best = commit if run.status == "keep" else best
 
 

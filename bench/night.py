@@ -69,7 +69,7 @@ def kill_again_and_again(lab: Lab, kills: int, seed: int) -> list[str]:
         faults += ["a recorded run changed"] * (runs_of(lab)[: len(before)] != before)
         if lab.ledger.exists():
             with Ledger(lab.ledger) as ledger:
-                interrupted |= {edit.description for edit in [ledger.interrupted(TAG)] if edit}
+                interrupted |= {edit.description for edit in ledger.under_way(TAG)}
     last = len(experiments(runs_of(lab))) + 1
     faults += ["it did not resume"] * bool(
         start_night(lab, "--agent", agent(QUICK_AGENT), "--experiments", last).wait()

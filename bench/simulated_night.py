@@ -1,5 +1,6 @@
 """Simulated nights, in which each edit's true effect is known."""
 
+import heapq
 import math
 import random
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nightlab.errors import LabError
-from nightlab.night.belief import Observation, believe, wants_repeat
+from nightlab.night.belief import Observation, believe, history_of, wants_repeat
 from nightlab.night.verdict import decide
 from nightlab.record.rows import read_rows
 
@@ -68,6 +69,50 @@ def simulate(world: World, seed: int, *, greedy: bool) -> Night:
             truth, best = truth + effect, score
     reported = best if greedy else believe(history).level
     return Night(-sum(kept), sum(effect >= 0 for effect in kept), reported - truth, len(history) - edits)
+
+
+class Running(NamedTuple):
+    ends: float
+    score: float
+    effect: float | None  # None for a repeat
+    keeps: int  # that had been made when it began
+
+
+def keeps_in_time(world: World, seed: int, workers: int, clash_share: float = 0.0) -> list[tuple[float, float]]:
+    """The time and the true gain of each keep, with the loop's rules for many workers. A run takes about 1.
+
+    The night lasts `world.runs` of those. Of the overtaken winners, `clash_share` can't be merged and are lost.
+    """
+    dice, edit_dice = random.Random(2 * seed), random.Random(2 * seed + 1)
+    finished: list[Observation] = []
+    running: list[Running] = []
+    overtaken: list[float] = []
+    keeps: list[tuple[float, float]] = []
+    now, truth = 0.0, 1.0
+    while True:
+        while len(running) < workers:
+            if wants_repeat(history_of(finished), sum(run.effect is None for run in running)):
+                effect = None
+            elif finished:
+                effect = overtaken.pop(0) if overtaken else edit_dice.choice(world.effects)
+            else:
+                break
+            score = truth + (effect or 0) + _luck(world, dice)
+            heapq.heappush(running, Running(now + dice.uniform(0.97, 1.03), score, effect, len(keeps)))
+        now, score, effect, keeps_then = heapq.heappop(running)
+        if now > world.runs:
+            return keeps
+        behind = len(keeps) - keeps_then
+        if effect is None:
+            finished.append(Observation(score, "repeat", behind))
+            continue
+        has_won = decide(history_of(finished, behind), score, 0, 0.0).status == "keep"
+        finished.append(Observation(score, "keep" if has_won and not behind else "discard", behind))
+        if has_won and not behind:
+            keeps.append((now, -effect))
+            truth += effect
+        elif has_won and dice.random() >= clash_share:
+            overtaken.append(effect)
 
 
 def _luck(world: World, dice: random.Random) -> float:

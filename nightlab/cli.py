@@ -55,6 +55,10 @@ def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     print(printable(f"Made a lab in {folder}. In that folder, start a night with: nightlab run"))
 
 
+Workers = Annotated[int | None, Option(help="Runs at a time, each on its own GPU or cores. Needs the extra `ray`.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="The HOST:PORT of a Ray cluster to run on.")]
+
+
 @app.command()
 def run(
     context: typer.Context,
@@ -65,6 +69,8 @@ def run(
     experiments: Annotated[int | None, Option(min=0, help="Stop at this many proposals under the tag.")] = None,
     hours: Annotated[float | None, Option(min=0, help="End by then, with an audit.")] = None,
     max_cost: Annotated[float | None, Option(help="The most dollars that the agent may spend under the tag.")] = None,
+    workers: Workers = None,
+    ray: Ray = None,
     budget: Budget = None,
     data: Data = None,
     device: Device = None,
@@ -84,6 +90,8 @@ def audit(
     tag: OtherNight = None,
     seeds: Annotated[int, Option(min=2, max=100, help="Runs of each script.")] = 3,
     as_json: Json = False,
+    workers: Workers = None,
+    ray: Ray = None,
     cache: Cache = None,
     sandbox: Sandbox = None,
 ) -> None:

@@ -1,11 +1,13 @@
 """Which device trains, what it implies, and whose turn it is."""
 
+import contextlib
 import json
 import os
 import platform
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,7 +46,8 @@ GPU_FIXES = {
 class Device:
     kind: str  # cpu, cuda or mps
     name: str
-    unit: str = "0"  # tells two cards of one model apart
+    unit: str = "0"  # tells two cards of one model apart. On a CPU, its first core
+    cores: tuple[int, ...] = ()  # a CPU's
 
     @property
     def profile(self) -> Profile:
@@ -54,10 +57,36 @@ class Device:
         return f"{self.kind} ({self.name})"
 
 
+class Turn:
+    """A hold on a GPU, or on each of some cores."""
+
+    def __init__(self, purpose: str, units: Sequence[object]) -> None:
+        paths = (Path(tempfile.gettempdir(), f"nightlab-{os.getuid()}-{purpose}-{unit}.lock") for unit in units)
+        self._locks = [FileLock(path, thread_local=False) for path in paths]
+
+    def take(self, *, waits: bool) -> bool:
+        """All take their locks in one order, so no two wait for each other."""
+        try:
+            for lock in self._locks:
+                lock.acquire(blocking=waits)
+        except Timeout:
+            self.release()
+            return False
+        return True
+
+    def release(self) -> None:
+        for lock in self._locks:
+            lock.release()
+
+
+def device_kind(choice: str) -> str:
+    return _present_kind() if choice == "auto" else choice
+
+
 def find_device(choice: str) -> Device:
-    kind = _present_kind() if choice == "auto" else choice
-    if kind == "cpu":
-        return Device("cpu", f"{_processor_name()}, {usable_cores()} cores")
+    if (kind := device_kind(choice)) == "cpu":
+        cores = _our_cores()
+        return Device("cpu", f"{_processor_name()}, {len(cores)} cores", str(cores[0]), cores)
     probe = subprocess.run([sys.executable, "-P", "-c", GPU_PROBE, kind], capture_output=True, text=True)
     if probe.returncode:
         raise LabError(
@@ -68,19 +97,50 @@ def find_device(choice: str) -> Device:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return len(_our_cores())
 
 
-def take_turn(device: Device) -> FileLock:
-    """Waits until no other run of this user's is on the device. The caller releases the lock."""
-    path = Path(tempfile.gettempdir(), f"nightlab-{os.getuid()}-{device.kind}-{device.unit}.lock")
-    lock = FileLock(path, thread_local=False)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
+def share_of_cores(workers: int, each: int | None) -> list[tuple[int, ...]]:
+    """Every disjoint set of `each` cores, of which there must be one for each worker."""
+    cores = _our_cores()
+    each = each or max(1, len(cores) // workers)
+    if workers * each > len(cores):
+        raise LabError(
+            f"{workers} x {each} cores are asked for (workers x worker_cores), and this machine has {len(cores)}."
+        )
+    if each < len(cores) and sys.platform != "linux":
+        raise LabError("Only Linux can keep a worker to some of the cores. Leave out workers and worker_cores.")
+    return [cores[start : start + each] for start in range(0, len(cores) - each + 1, each)]
+
+
+def keep_to_cores(cores: Sequence[int]) -> None:
+    """This process, with all of its threads, and whatever it starts."""
+    if sys.platform == "linux":
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cores)
+
+
+def claim_cores(count: int) -> Turn:
+    """Keeps this process to cores that no other worker on the machine has, for as long as the claim lives."""
+    for cores in share_of_cores(1, count):
+        if (claim := Turn("worker", cores)).take(waits=False):
+            keep_to_cores(cores)
+            return claim
+    raise LabError(f"Other workers have its {usable_cores()} cores. It may declare more CPUs to Ray than it has.")
+
+
+def take_turn(device: Device) -> Turn:
+    """Waits until no other run of this user's is on the GPU, or on any of the cores. The caller releases it."""
+    turn = Turn(device.kind, device.cores or [device.unit])
+    if not turn.take(waits=False):
         note(f"Waiting for another run to finish on {device}.")
-        lock.acquire()
-    return lock
+        turn.take(waits=True)
+    return turn
+
+
+def _our_cores() -> tuple[int, ...]:
+    return tuple(sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else range(os.cpu_count() or 1))
 
 
 def _present_kind() -> str:

@@ -107,7 +107,8 @@ class Doctor:
     @cached_property
     def _arena(self) -> Arena:
         nothing = Path(os.devnull)
-        return make_arena(self._settings, find_device(self._settings.device), Corpus("", nothing, "", public=nothing))
+        corpus = Corpus("", nothing, "", public=nothing)
+        return make_arena(self._settings, find_device(self._settings.device), corpus, self._lab)
 
     @cached_property
     def _trial_run(self) -> str:

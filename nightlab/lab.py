@@ -9,7 +9,7 @@ from typing import Self
 
 from nightlab.decoding import read_text
 from nightlab.errors import LabError
-from nightlab.files import write_atomically
+from nightlab.files import remove_tree, write_atomically
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class Lab:
         return self.state / "models"
 
     @property
+    def incoming(self) -> Path:
+        """Weights that wait for their verdict."""
+        return self.state / "incoming"
+
+    @property
     def manual_model(self) -> Path:
         return self.models / "manual"
 
@@ -85,6 +90,8 @@ class Lab:
             raise LabError(f"Another nightlab (pid {self.holder()}) is running in this lab.") from None
         try:
             self.live.unlink(missing_ok=True)
+            remove_tree(self.incoming)
+            self.incoming.mkdir()
             write_atomically(self.state / "pid", str(os.getpid()).encode())
             yield
         finally:

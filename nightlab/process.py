@@ -1,13 +1,18 @@
 """A child process with a bounded log, whose descendants all end with it."""
 
 import contextlib
+import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Self
+
+import psutil
 
 LOG_LIMIT = 2**18  # bytes kept from each end of a log
 
@@ -87,3 +92,14 @@ class Child:
             self.end()
             self._warden.wait()
             self.peak_memory_mb, self.seconds = map(float, (self._lifeline.recv(64) or b"0 0").split())
+
+
+@contextlib.contextmanager
+def passing_folder(prefix: str, parent: Path) -> Iterator[Path]:
+    """A folder for a child to work in. Those that killed processes have left are removed first."""
+    for folder in parent.glob(f"{prefix}*-*"):
+        owner = folder.name.removeprefix(prefix).partition("-")[0]
+        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=parent, ignore_cleanup_errors=True) as name:
+        yield Path(name).resolve()

@@ -50,6 +50,9 @@ class Settings(BaseModel):
     output_price: float | None = Field(None, ge=0)
     max_cost: float | None = Field(None, gt=0)  # dollars
     agent_limit: float = Field(1800, gt=0, le=86_400)
+    workers: int | None = Field(None, ge=1, le=4096)
+    worker_cores: int | None = Field(None, ge=1)
+    ray: str | None = Field(None, min_length=1)
 
 
 def load_settings(lab: Path, **flags: object) -> Settings:

@@ -65,16 +65,21 @@ def finished_lab(tmp_path_factory):
     lab.script.write_bytes(script(0.3))
     Repository(lab.root).run("commit", "-am", "A quick script")
     with open_night(lab, load_settings(lab.root), "one") as night:
-        night.begin()
-        night.repeat()
-        night.repeat()
-        for strength, description in ((0.6, f"stronger {MARKUP}"), (0.1, "weaker")):
-            night.experiment(Edit("claude", script(strength), night.script, description))
-        crash = night.experiment(Edit("claude", script("oops"), night.script, "strongest"))
-        best = night.experiment(Edit("claude", script(0.9), night.script, "strongest; repair", repairs=crash.id))
-        last = night.experiment(Edit("search", script("1 / 0"), night.script, "infinite"))
+
+        def experiment(proposer, strength, description, **more):
+            night.start(Edit(proposer, script(strength), night.script, description, **more))
+            return night.finish()
+
+        for _ in range(3):
+            night.start_repeat()
+            night.finish()
+        experiment("claude", 0.6, f"stronger {MARKUP}")
+        experiment("claude", 0.1, "weaker")
+        crash = experiment("claude", "oops", "strongest")
+        best = experiment("claude", 0.9, "strongest; repair", repairs=crash.id)
+        last = experiment("search", "1 / 0", "infinite")
         set_aside = replace(last, id=None, status="disturbed", verdict="A pause took 9 s from it.")
-        night.ledger.add(night.ledger.night("one"), set_aside, night.ledger.outcome(last), False)
+        night.ledger.add(night.ledger.night("one"), set_aside, night.ledger.outcome(last))
         night.ledger.charge("one", 1.25)
         night.ledger.add_audit("one", Audit(best.commit, [2, 2, 2], [1.9, 1.9, 1.9], 0.1, 0.02, 0.11, 30))
     return lab
@@ -267,7 +272,7 @@ def test_an_audit_of_an_earlier_keep_says_so(lab):
 
 def test_a_run_outside_the_sandbox_is_not_passed_over(lab):
     with reporting(lab) as (reporter, ledger):
-        ledger.add(ledger.night("one"), replace(runs_of(lab)[1], id=None), asdict(Outcome("ok")), False)
+        ledger.add(ledger.night("one"), replace(runs_of(lab)[1], id=None), asdict(Outcome("ok")))
         html = reporter.update().read_text("utf-8")
     assert "A run could: read your files" in html
     assert "held in every run" not in html

@@ -194,12 +194,12 @@ def test_it_learns_from_runs_that_each_changed_both_code_and_knobs():
 
 def test_what_is_under_way_is_not_proposed_again_but_what_was_dropped_is():
     night = Night(["batch: {choices: [8, 16, 32]}"], bowl)
-    first = night.propose().description
-    second = night.propose(under_way=[first, "an agent's idea"]).description
-    assert {first, second} == {"batch 16 -> 8", "batch 16 -> 32"}
+    first = night.propose()
+    second = night.propose(pending=[first.script.decode(), SCRIPT.decode() + "an_idea = 1"])
+    assert {first.description, second.description} == {"batch 16 -> 8", "batch 16 -> 32"}
     with pytest.raises(Finished):
-        night.propose(under_way=[first, second])
-    assert night.propose(under_way=[second]).description == first
+        night.propose(pending=[first.script.decode(), second.script.decode()])
+    assert night.propose(pending=[second.script.decode()]) == first
 
 
 def test_a_long_history_is_read_once_and_modelled_in_part():

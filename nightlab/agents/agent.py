@@ -53,6 +53,8 @@ class Brief:
     guesses: Sequence[str] = ()  # the knob search's
     last_run: LastRun | None = None
     under_way: Sequence[str] = ()  # descriptions of edits that have no verdict yet
+    pending: Sequence[str] = ()  # the keys of the scripts that are running
+    rivals: int = 0  # requests for a new edit that were sent just before this one, and have no answer yet
     repair: Repair | None = None
 
 
@@ -63,6 +65,7 @@ class Call:
     allowance: float = math.inf  # dollars that it may spend
     charge: Callable[[float], None] = lambda dollars: None  # records spending at once; negative for a refund
     dropped: threading.Event = field(default_factory=threading.Event)  # once set, the agent returns within 1 s
+    left: Callable[[], float] = lambda: math.inf  # dollars, as of now: other calls may be drawing on them too
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ Setting = tuple[Value, ...]  # one value for each tuned knob
 Item = TypeVar("Item")
 
 MOST_MODELLED = 80  # the model's cost grows with the cube of this
-MOST_CRASHES = 30
+MOST_CRASHES, MOST_PENDING = 30, 64
 
 
 class Run(NamedTuple):
@@ -39,13 +39,14 @@ class Reader:
         self._stencil, self._names = Stencil(()), tuple[str, ...]()
         self._known: dict[str, tuple[Setting, int]] = {}
 
-    def read(self, brief: Brief, knobs: Mapping[str, Value], under_way: Sequence[Setting]) -> History:
+    def read(self, brief: Brief, knobs: Mapping[str, Value]) -> History:
         """`knobs` are the tuned ones, with the incumbent's values."""
         stencil, names = Stencil.cut(brief.script, brief.device, knobs), tuple(knobs)
         if (stencil, names) != (self._stencil, self._names):
             self._stencil, self._names, self._known = stencil, names, {}
         known, incumbent = self._known, tuple(knobs.values())
-        for key in {key for trial in brief.trials for key in (trial.script, trial.parent) if key} - known.keys():
+        keys = {key for trial in brief.trials for key in (trial.script, trial.parent) if key}
+        for key in keys.union(brief.pending) - known.keys():
             found, code = stencil.read(brief.read_script(key))
             known[key] = tuple(found.get(name, knobs[name]) for name in names), code
 
@@ -72,9 +73,10 @@ class Reader:
         if all(run[:2] != now for run in runs):
             runs.append(Run(*now, None, brief.level, 0))
         # Pretending that these tied sends the next proposal elsewhere.
-        runs += [Run(setting, now[1], None, brief.level, 0) for setting in under_way]
+        pending = [known[key][0] for key in brief.pending if known[key][0] != incumbent]
+        runs += [Run(setting, now[1], None, brief.level, 0) for setting in pending[-MOST_PENDING:]]
         survivors = [incumbent, *_thinned([known[key][0] for key in scored], 300)]
-        tried = {incumbent, *under_way, *(known[trial.script][0] for trial in trials)}
+        tried = {incumbent, *pending, *(known[trial.script][0] for trial in trials)}
         return History(incumbent, runs, _thinned(crashes, MOST_CRASHES), survivors, tried)
 
 

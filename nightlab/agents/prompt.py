@@ -45,7 +45,13 @@ def write_prompt(brief: Brief, how_to_edit: str = EDIT_IN_FOLDER, shrink: int = 
 def _task(brief: Brief) -> str:
     if brief.repair:
         return "train.py holds your edit that gave no score. Fix it, keeping its idea."
-    return "Make one change to train.py that you expect to lower val_bpb."
+    task = "Make one change to train.py that you expect to lower val_bpb."
+    if brief.rivals:
+        task += (
+            f" Other copies of you are working on the most promising ideas, {brief.rivals} in all, so rank "
+            f"{brief.rivals + 1} different ideas and take the last."
+        )
+    return task
 
 
 def _history(brief: Brief, shrink: int) -> dict[str, str]:

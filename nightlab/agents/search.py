@@ -19,7 +19,6 @@ BUILT_IN = ("claude", "codex")
 BY_COMMAND = ("gemini", "opencode", "aider")
 NOTHING_TO_TUNE = "`search` has nothing to tune: no knob of train.py is in program.md's `search` block."
 MOST_GUESSES = 5
-MOST_UNDER_WAY = 64
 
 
 class SearchAgent:
@@ -31,7 +30,6 @@ class SearchAgent:
         self._random = np.random.default_rng(seed)
         self._reader = Reader()
         self._valid_program = self._complaint = ""
-        self._proposed: dict[str, dict[str, Value]] = {}  # the latest settings, by description
 
     def check(self, program: str, script: bytes, device: str, call: Call) -> str:
         ranges = read_ranges(program, device, read_knobs(script, device))
@@ -52,9 +50,7 @@ class SearchAgent:
             if (move := moves.best(self._random)) is None:
                 raise Finished("`search` has tried every setting within the ranges in program.md.")
             changes = _changes(current, move)
-            description = _describe(current, changes)
-            self._proposed = dict([*self._proposed.items(), (description, current | changes)][-MOST_UNDER_WAY:])
-        return Proposal(write_knobs(brief.script, brief.device, changes), description)
+        return Proposal(write_knobs(brief.script, brief.device, changes), _describe(current, changes))
 
     def guesses(self, brief: Brief) -> list[str]:
         """Its own next move, then the best moves of one knob. Asking changes none of its proposals."""
@@ -79,9 +75,7 @@ class SearchAgent:
         if not ranges:
             raise Finished(NOTHING_TO_TUNE)
         current = {name: knobs[name] for name in ranges}
-        pending = (current | self._proposed[each] for each in brief.under_way if each in self._proposed)
-        history = self._reader.read(brief, current, [tuple(each[name] for name in ranges) for each in pending])
-        return current, Moves(ranges, history, brief.noise)
+        return current, Moves(ranges, self._reader.read(brief, current), brief.noise)
 
     def _ranges(self, brief: Brief, knobs: Mapping[str, Value]) -> dict[str, Range]:
         """A slip in a running night's brief must not end the night."""

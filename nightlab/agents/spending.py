@@ -1,18 +1,23 @@
 """Money: the worst case is charged before a request, so that no interruption can leave spending uncounted."""
 
 import math
+import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 from nightlab.agents.agent import Call, Finished
 from nightlab.settings import Settings
 
+_RESERVING = threading.Lock()  # or two calls could each count on the same dollars
+
 
 def reserve(call: Call, worst: float) -> Callable[[float], None]:
     """Returns the function to call with what was really spent. If it never is, the worst case stands."""
-    require(call, worst)
     held = worst if math.isfinite(call.allowance) else 0.0
-    if held:
-        call.charge(held)
+    with _RESERVING:
+        require(replace(call, allowance=min(call.allowance, call.left())), worst)
+        if held:
+            call.charge(held)
 
     def settle(spent: float) -> None:
         if spent != held:

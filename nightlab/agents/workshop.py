@@ -10,11 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from nightlab.agents.agent import Brief, Call, Proposal, Unavailable
 from nightlab.agents.reply import MAX_SCRIPT_BYTES, no_edit, proposal_from
-from nightlab.process import Child
+from nightlab.process import Child, passing_folder
 from nightlab.text import last_lines
 
 MAX_COPY_BYTES = 64 * 2**20
@@ -64,6 +62,7 @@ class Scratch:
     ) -> Ended:
         deadline = time.monotonic() + limit
         environment = {**os.environ, "TMPDIR": str(self.temp), "PWD": str(self.folder), **(env or {})}
+        environment.pop("RAY_AUTH_TOKEN", None)  # with it, an agent could run code outside its confinement
         with tempfile.TemporaryFile(dir=self.temp) as stdin:
             stdin.write(prompt.encode())
             stdin.seek(0)
@@ -82,9 +81,7 @@ class Scratch:
 
 @contextlib.contextmanager
 def open_scratch() -> Iterator[Scratch]:
-    _remove_abandoned()
-    with tempfile.TemporaryDirectory(prefix=f"{PREFIX}{os.getpid()}-", ignore_cleanup_errors=True) as name:
-        area = Path(name).resolve()
+    with passing_folder(PREFIX, Path(tempfile.gettempdir())) as area:
         scratch = Scratch(area / "lab", area / "tmp")
         scratch.folder.mkdir()
         scratch.temp.mkdir()
@@ -96,14 +93,6 @@ def give_up_if_due(call: Call, deadline: float, limit: float) -> None:
         raise Unavailable("The call was dropped.")
     if time.monotonic() > deadline:
         raise Unavailable(f"It was still working after {limit:g} s (agent_limit).")
-
-
-def _remove_abandoned() -> None:
-    """What a killed night left behind."""
-    for area in Path(tempfile.gettempdir()).glob(f"{PREFIX}*-*"):
-        owner = area.name.removeprefix(PREFIX).partition("-")[0]
-        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
-            shutil.rmtree(area, ignore_errors=True)
 
 
 def _is_small_file(path: Path) -> bool:

@@ -9,23 +9,20 @@ from pathlib import Path
 from nightlab.errors import LabError, reporting_errors
 from nightlab.files import write_atomically
 from nightlab.lab import Lab
-from nightlab.night.background import staying_awake, ticking
+from nightlab.night.background import staying_awake
 from nightlab.night.night import open_night
 from nightlab.night.repository import restore_command
 from nightlab.record.ledger import Edit
-from nightlab.record.live import Live, write_live
 from nightlab.settings import Settings
 from nightlab.text import last_lines, note
 
 
 def attempt(lab: Lab, settings: Settings, tag: str | None, script: bytes, description: str) -> None:
-    with (
-        open_night(lab, settings, tag, is_try=True) as night,
-        staying_awake(),
-        ticking(lambda: write_live(lab, Live(night.tag, night.measurer.training(), "none: this is a try"))),
-    ):
-        had_baseline = bool(night.runs)
-        night.begin()
+    with open_night(lab, settings, tag, is_try=True) as night, staying_awake():
+        night.publish()
+        if not (had_baseline := bool(night.runs)):
+            night.start_repeat()
+            night.finish()
         if night.git.store(script) == night.incumbent.script:
             if had_baseline:
                 raise LabError("train.py is the same as the incumbent. Edit it, then try again.")
@@ -35,8 +32,10 @@ def attempt(lab: Lab, settings: Settings, tag: str | None, script: bytes, descri
             restore = restore_command(best.commit)
             note(f"It must beat {best.proposer}'s {best.commit[:7]}. To build on that next time: {restore}")
         while night.needs_repeat:
-            night.repeat()
-        run = night.experiment(Edit("try", script, night.script, description), is_try=True)
+            night.start_repeat()
+            night.finish()
+        night.start(Edit("try", script, night.script, description), is_try=True)
+        run = night.finish()
         if run.status == "crash":
             note("The end of its log:\n" + last_lines(str(night.ledger.outcome(run)["log"]), 40))
         if run.status == "keep":

@@ -7,7 +7,8 @@ unknown, so one Kalman filter runs for each guess at the three, weighted by how 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, product
+from functools import lru_cache
+from itertools import chain, pairwise, product
 from typing import Literal
 
 import numpy as np
@@ -51,6 +52,7 @@ class Observation:
 
     val_bpb: float
     kind: Literal["repeat", "keep", "discard"]
+    behind: int = 0  # the keeps that came while it ran. A keep is behind none
 
     def __post_init__(self) -> None:
         check_score(self.val_bpb)
@@ -119,41 +121,58 @@ class Belief:
     age: int = field(repr=False, compare=False)  # runs since then
 
 
-_latest: tuple[tuple[Observation, ...], Belief] | None = None  # a cache: it changes no answer
+def history_of(finished: Sequence[Observation], behind: int = 0) -> list[Observation]:
+    """The history of the incumbent of so many keeps ago, from runs in the order in which they finished.
+
+    A late run is evidence on its own parent, so it is moved before the keep that replaced that parent.
+    """
+    reigns: list[list[Observation]] = [[]]
+    for run in finished:
+        if run.kind == "keep":
+            reigns.append([])
+        reigns[-1 - run.behind].append(run)
+    return list(chain(*reigns[: len(reigns) - behind]))
 
 
 def believe(history: Sequence[Observation]) -> Belief:
     """The state of the night after these runs, of which the first is the baseline."""
-    global _latest
-    runs, latest = tuple(history), _latest
-    if latest and runs == latest[0]:
-        return latest[1]
-    if latest and runs[:-1] == latest[0] and len(runs) <= WINDOW:
-        before = latest[1]
-        filters = _advance(before.filters, runs[-2], runs[-1])
-        baseline = before.baseline or (before.filters if runs[-1].kind == "keep" else None)
-        age = before.age + (baseline is not None)
-    else:
-        if not runs or runs[0].kind != "repeat":
-            raise LabError("A night's history must start with a run of the baseline.")
-        first_keep = next((index for index, run in enumerate(runs) if run.kind == "keep"), len(runs))
-        filters, age = _follow(runs), len(runs) - first_keep
-        baseline = _follow(runs[:first_keep]) if age else None
+    if not history or history[0].kind != "repeat":
+        raise LabError("A night's history must start with a run of the baseline.")
+    return (_believe_all if len(history) <= WINDOW else _believe_latest)(tuple(history))
+
+
+@lru_cache(maxsize=WINDOW)  # a run then costs one step, and a late run the steps since its place
+def _believe_all(runs: tuple[Observation, ...]) -> Belief:
+    if len(runs) == 1:
+        return _summary(_follow(runs), None, 0)
+    before = _believe_all(runs[:-1])
+    baseline = before.baseline or (before.filters if runs[-1].kind == "keep" else None)
+    return _summary(_advance(before.filters, runs[-2], runs[-1]), baseline, before.age + (baseline is not None))
+
+
+@lru_cache(maxsize=2)
+def _believe_latest(runs: tuple[Observation, ...]) -> Belief:
+    first_keep = next((index for index, run in enumerate(runs) if run.kind == "keep"), len(runs))
+    age = len(runs) - first_keep
+    return _summary(_follow(runs), _follow(runs[:first_keep]) if age else None, age)
+
+
+def _summary(filters: _Filters, baseline: _Filters | None, age: int) -> Belief:
     level, level_sd = filters.level_and_sd()
     gain = gain_sd = 0.0
     if baseline:
         # Drift since the baseline can't be told from gain, so it widens the interval.
         start, start_sd = _Filters(filters.weight, baseline.level, baseline.var + age * _DRIFT_VAR).level_and_sd()
         gain, gain_sd = start - level, math.hypot(start_sd, level_sd)
-    belief = Belief(level, level_sd, math.exp(filters.weight @ _LOG_NOISE), gain, gain_sd, filters, baseline, age)
-    _latest = runs, belief
-    return belief
+    return Belief(level, level_sd, math.exp(filters.weight @ _LOG_NOISE), gain, gain_sd, filters, baseline, age)
 
 
-def wants_repeat(history: Sequence[Observation]) -> bool:
-    """Whether to run the incumbent again before the next edit."""
-    if len(history) < OPENING_RUNS:
+def wants_repeat(history: Sequence[Observation], under_way: int = 0) -> bool:
+    """Whether to run the incumbent again before the next edit, while so many repeats are running."""
+    if len(history) + under_way < OPENING_RUNS:
         return True
+    if under_way:
+        return False
     if len(history) >= MAX_REPEATS_IN_A_ROW and all(run.kind == "repeat" for run in history[-MAX_REPEATS_IN_A_ROW:]):
         return False
     belief, last = believe(history), history[-1]

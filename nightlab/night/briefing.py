@@ -9,22 +9,39 @@ from nightlab.agents.agent import Brief, LastRun, Repair, Trial
 from nightlab.agents.workshop import Workshop
 from nightlab.decoding import read_text
 from nightlab.errors import LabError
+from nightlab.lab import Lab
 from nightlab.night.night import Night
-from nightlab.record.ledger import Run
+from nightlab.record.ledger import ROWS, Run
 from nightlab.referee.sandbox.launch import hiding
 
 MAX_NOTES, MAX_NOTE_BYTES = 100, 2**20
 
 
-def brief_of(night: Night, crashed: Run | None = None, under_way: Sequence[str] = ()) -> Brief:
+class Program:
+    """program.md. Finding its encoding is slow, so it is decoded only when its bytes change."""
+
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self._content, self._text = lab, b"", lab.read_program()
+
+    def read(self) -> str:
+        """As it stands now, unless an editor is half-way through saving it."""
+        with suppress(LabError, OSError):
+            if (content := self._lab.program.read_bytes()) != self._content:
+                self._content = content
+                self._text = self._lab.read_program() or self._text
+        return self._text
+
+
+def brief_of(night: Night, program: str, crashed: Run | None = None, queued: Sequence[str] = ()) -> Brief:
+    """`queued` describes the agent's edits that have not started."""
     arena, runs = night.arena, list(night.runs)
     trials = [
         Trial(r.description, r.status, r.verdict, r.val_bpb, r.script, r.parent, r.change, r.proposer, r.memo)
         for r in (*night.earlier_runs, *runs)
-        if r.status in ("keep", "discard", "crash")
+        if r.status in ROWS
     ]
     return Brief(
-        program=night.program,
+        program=program,
         script=night.script,
         level=runs[-1].level,
         noise=runs[-1].noise,
@@ -35,7 +52,8 @@ def brief_of(night: Night, crashed: Run | None = None, under_way: Sequence[str] 
         notes=_read_notes(night.lab.notes),
         hints=night.ledger.hints(night.tag),
         last_run=_last_run(night, next(run for run in reversed(runs) if run.val_bpb is not None)),
-        under_way=under_way,
+        under_way=[*(edit.description for edit in night.under_way), *queued],
+        pending=[each.run.script for each in night.running.values() if each.edit],
         repair=_repair(night, crashed) if crashed else None,
     )
 
@@ -44,10 +62,13 @@ def workshop_of(night: Night) -> Workshop:
     """Without the held-out text and the test scores, in the copy or on disk."""
     private = [*night.arena.private, night.git.folder]
 
-    def files() -> list[Path]:
-        return [file for file in night.git.files() if not any(map(file.resolve().is_relative_to, private))]
+    def hidden() -> list[Path]:
+        return [*private, *night.crew.private.copy()]  # a worker may have joined since the last call
 
-    return Workshop(night.lab.root, files, lambda: hiding(private) if night.arena.protections else [])
+    def files() -> list[Path]:
+        return [file for file in night.git.files() if not any(map(file.resolve().is_relative_to, hidden()))]
+
+    return Workshop(night.lab.root, files, lambda: hiding(hidden()) if night.arena.protections else [])
 
 
 def _read_notes(folder: Path) -> dict[str, str]:

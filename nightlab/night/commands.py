@@ -8,7 +8,7 @@ import time
 from nightlab.errors import LabError
 from nightlab.lab import Lab
 from nightlab.night.audit import FEWEST_SEEDS, SEEDS, audit, audit_seconds
-from nightlab.night.background import OutOfTime, interrupted_at, staying_awake
+from nightlab.night.background import staying_awake
 from nightlab.night.loop import run_night
 from nightlab.night.morning import Reporter
 from nightlab.night.night import Night, open_night
@@ -16,12 +16,10 @@ from nightlab.night.opening import check_comparable
 from nightlab.night.repository import Repository, restore_command
 from nightlab.record.board import Board, describe_audit
 from nightlab.record.ledger import Audit, Ledger
-from nightlab.record.live import Live, write_live
-from nightlab.referee.arena import open_arena
+from nightlab.record.live import Broadcast
 from nightlab.settings import Settings
 from nightlab.text import note, say
-
-AUDITING = "none: the audit is running"
+from nightlab.workers.hiring import open_crew
 
 
 def run(
@@ -52,7 +50,7 @@ def _sum_up(night: Night) -> None:
         say(f"The report: {page}")
     best, git = night.incumbent, night.git
     if _has_gained(night) and best.commit not in [each.commit for each in night.ledger.audits(night.tag)]:
-        minutes = math.ceil(audit_seconds(night.runs, night.script, SEEDS) / 60)
+        minutes = math.ceil(audit_seconds(night.runs, SEEDS, night.crew.size) / 60)
         say(
             f"To test the gain on fresh seeds and unseen text, in about {minutes} min: nightlab audit --tag {night.tag}"
         )
@@ -69,13 +67,13 @@ def audit_night(lab: Lab, settings: Settings, tag: str | None, seeds: int) -> Au
     with lab.held(), Ledger(lab.ledger) as ledger, staying_awake():
         night = ledger.night(tag)
         git, runs = Repository(lab.root), ledger.runs(night.tag)
-        arena = open_arena(settings.model_copy(update=night.settings))
-        check_comparable(night, arena)
-        note(arena.describe_sandbox())
-        write_live(lab, Live(night.tag, None, AUDITING))
-        minutes = math.ceil(audit_seconds(runs, git.read(runs[0].script), seeds) / 60)
-        note(f"Auditing night {night.tag} on {seeds} seeds each, in about {minutes} min.")
-        result = audit(runs, git, arena, seeds)
+        settings = settings.model_copy(update=night.settings)
+        with open_crew(settings, lab, night.fingerprint["device"]) as (arena, crew):
+            check_comparable(night, arena)
+            note(arena.describe_sandbox())
+            minutes = math.ceil(audit_seconds(runs, seeds, crew.size) / 60)
+            note(f"Auditing night {night.tag} on {seeds} seeds each, in about {minutes} min.")
+            result = audit(runs, git, crew, Broadcast(lab, night.tag, crew.training), seeds)
         ledger.add_audit(night.tag, result)
         Reporter(lab, git, ledger, night.tag).finish()
         return result
@@ -86,15 +84,14 @@ def _has_gained(night: Night) -> bool:
 
 
 def _audit_in_time(night: Night, deadline: float) -> None:
-    if time.monotonic() + audit_seconds(night.runs, night.script, FEWEST_SEEDS) / 2 > deadline:
+    if time.monotonic() + audit_seconds(night.runs, FEWEST_SEEDS, night.crew.size) / 2 > deadline:
         note("The hours were too few for an audit.")
         return
     try:
-        write_live(night.lab, Live(night.tag, None, AUDITING))
-        with staying_awake(), interrupted_at(deadline):
-            result = audit(night.runs, night.git, night.arena, SEEDS, deadline)
-    except (LabError, OutOfTime) as error:
-        note(str(error) or "The audit did not fit in the hours.")
+        with staying_awake():
+            result = audit(night.runs, night.git, night.crew, night.broadcast, SEEDS, deadline)
+    except LabError as error:
+        note(str(error))
         return
     night.ledger.add_audit(night.tag, result)
     note(describe_audit(result))

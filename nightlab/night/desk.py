@@ -1,25 +1,23 @@
-"""Has the next edit ready when the device is: asks the agent ahead, and lets `search` fill in."""
+"""Has the next edit ready when a worker is: asks the agent ahead, and lets `search` fill in."""
 
 import math
-import threading
 import time
-from collections import deque
-from concurrent.futures import wait
 from dataclasses import replace
-from functools import partial
 
-from nightlab.agents.agent import Agent, Brief, Call, Finished, Proposal, Unavailable
+from nightlab.agents.agent import Call, Finished, Proposal, Unavailable
 from nightlab.agents.checking import Busy, OutOfMoney
+from nightlab.agents.choice import make_agent
 from nightlab.agents.search import SearchAgent
 from nightlab.errors import LabError
-from nightlab.night.briefing import brief_of
+from nightlab.night.briefing import Program, brief_of, workshop_of
 from nightlab.night.night import Night
-from nightlab.night.request import Request
-from nightlab.record.ledger import Edit, Run
+from nightlab.night.request import Request, drop_all
+from nightlab.record.ledger import ROWS, Edit, Run
 from nightlab.text import note, one_line
 
 FILLING_IN = "search, filling in"
 MAX_REPAIRS = 2
+MOST_REQUESTS = 64  # open at a time
 LONGEST_PAUSE, LONGEST_QUOTA_WAIT = 300, 3600  # seconds
 SHORT_WAIT = 10  # seconds; no run is put in to fill less
 WASTED_EDITS = 3  # in a row, before the agent is treated as down
@@ -28,124 +26,158 @@ PATIENCE_AT_FIRST, PATIENCE = 7, 20
 
 
 class Desk:
-    def __init__(self, night: Night, agent: Agent, quota: int | None, deadline: float) -> None:
-        self._night, self._agent, self._quota, self._deadline = night, agent, quota, deadline
+    def __init__(self, night: Night, quota: int | None, deadline: float) -> None:
+        self._night, self._quota, self._deadline = night, quota, deadline
+        self._program = Program(night.lab)
+        self._agent = agent = make_agent(night.arena.settings, workshop_of(night))
         self._search = agent if isinstance(agent, SearchAgent) else SearchAgent(night.arena.settings.seed)
-        self._lock = threading.RLock()  # `tend` is called from two threads
-        self._request: Request | None = None
-        self._under_way: Edit | None = night.ledger.interrupted(night.tag)
-        self._crashed: deque[Run] = deque()
+        self._requests: list[Request] = []  # oldest first, answered or not
+        self._crashed: list[Run] = []
         self._failures, self._wasted, self._retry_at, self._complaint = 0, 0, 0.0, ""
+        self._failed_at, self._idle_since = -math.inf, math.inf
         self._thinking_seconds: float | None = None
-        self._patience, self._is_finished = PATIENCE_AT_FIRST, False
-        own = [run for run in night.runs if run.proposer == agent.name]
-        if own and agent is not self._search and not (self._under_way and self._under_way.repairs):
-            self._queue_repair(own[-1])  # in case the night was stopped before its repair
+        self._patience, self._affordable, self._is_finished = PATIENCE_AT_FIRST, MOST_REQUESTS, False
+        if agent is not self._search:
+            night.arena.require_sandbox()
+            own = [run for run in night.runs if run.proposer == agent.name and run.status in ROWS]
+            repaired = {each.repairs for each in own} | {each.repairs for each in night.under_way}
+            for run in own[-max(1, night.crew.size) :]:  # in case the night was stopped before their repairs
+                if run.id not in repaired:
+                    self._queue_repair(run)
+        note(f"agent: {agent.name}. {self._check()}")
 
-    def check(self) -> str:
+    @property
+    def doing(self) -> str:
+        if not self._requests:
+            pause = self._retry_at - time.time()
+            doing = f"to be asked again in {pause:.0f} s: {self._complaint}" if pause > 0 else "idle"
+        else:
+            others = len(self._requests) - 1
+            doing = self._requests[0].doing + (f" ({others} more open)" if others else "")
+        return f"{self._agent.name}: {doing}"
+
+    def next_edit(self) -> Edit | None:
+        """For an idle worker. None if there is none yet."""
+        edit = self._unfinished() or self._take()
+        if edit is None and self._agent is not self._search:
+            self.tend()
+            self._idle_since = min(self._idle_since, time.monotonic())
+            if not self.is_done() and self._should_fill_in():
+                edit = self._ask_search(FILLING_IN)
+        if edit:
+            self._idle_since = math.inf
+        return edit
+
+    def settle(self, run: Run) -> None:
+        """Takes note of a verdict."""
+        if run.proposer != self._agent.name or self._agent is self._search:
+            return
+        self._wasted = 0 if run.total_seconds else self._wasted + 1
+        if self._wasted >= WASTED_EDITS:
+            self._pause(self._wasted - WASTED_EDITS, f"Its last {self._wasted} edits were not worth training.")
+        self._queue_repair(run)
+
+    def tend(self) -> None:
+        """Keeps enough fresh requests open, for as long as the agent has work to do."""
+        if self._agent is self._search or not self._night.runs:
+            return
+        now = self._program.read(), self._night.ledger.hints(self._night.tag)
+        if outdated := [each for each in self._requests if (each.brief.program, each.brief.hints) != now]:
+            note(f"The brief or the hints have changed, so {self._agent.name} is asked afresh.")
+            self._requests = [each for each in self._requests if each not in outdated]
+            drop_all(outdated)
+        for request in list(self._requests):
+            if request.answer.done() and (error := request.answer.exception()):
+                self._fail(request, error)
+        while len(self._requests) < self._wanted() and time.time() >= self._retry_at and not self._is_finished:
+            asked = [each.crashed for each in self._requests]
+            crashed = next((run for run in self._crashed if run not in asked), None)
+            if crashed is None and not self._is_owed_more(asked.count(None)):
+                return
+            self._ask(crashed)
+
+    def is_done(self) -> bool:
+        """Whether no edit is to come, unless a run that is under way gives cause for one."""
+        has_deadline = self._deadline < math.inf
+        if self._night.waiting:
+            return False
+        if self._failures and not self._is_owed_more():  # a last repair is not worth waiting for
+            return True
+        if self._failures >= self._patience and self._quota is not None and not has_deadline:
+            raise LabError(f"{self._agent.name} has failed {self._failures} times in a row: {self._complaint}")
+        if self._is_finished:  # hours that are left after the money has run out go to `search`
+            return self._agent is self._search or not has_deadline or not self._is_owed_more()
+        return not (self._requests or self._crashed or self._is_owed_more())
+
+    def sign_off(self) -> None:
+        if not self._is_owed_more():
+            note(f"{self._agent.name} has made its {self._quota} proposals. For more, raise --experiments.")
+        elif self._agent is self._search:
+            note(f"search stops: {self._complaint}")
+
+    def close(self) -> None:
+        drop_all(self._requests)
+
+    def _check(self) -> str:
         night = self._night
         try:
-            return self._agent.check(night.program, night.script, night.arena.device.kind, self._call())
+            return self._agent.check(self._program.read(), night.script, night.arena.device.kind, self._call())
         except OutOfMoney as error:
             if not night.runs:
                 raise
             self._is_finished = True
             return str(error)
 
-    @property
-    def doing(self) -> str:
-        if (request := self._request) is None:
-            pause = self._retry_at - time.time()
-            return f"to be asked again in {pause:.0f} s: {self._complaint}" if pause > 0 else "idle"
-        if request.answer.done() and not request.answer.exception():
-            return f"next: {request.answer.result().description}"
-        task = f"repairing {request.crashed.description}" if request.crashed else "thinking"
-        return f"{task}, for {request.age:.0f} s"
+    def _wanted(self) -> int:
+        """A request for each idle worker, and for each that will end a run while the agent thinks."""
+        crew, run_seconds = self._night.crew, self._night.seconds_for_a_run
+        if crew.size <= 1 or self._failures:
+            return 1
+        ahead = math.ceil(crew.size * (self._thinking_seconds or 0) / run_seconds)
+        return min(crew.idle + max(1, ahead), self._affordable)
 
-    def next_edit(self, latest_start: float) -> Edit | None:
-        """None when the night is over. `latest_start` is on the monotonic clock."""
-        idle_since = time.monotonic()
-        while time.monotonic() < latest_start:
-            with self._lock:
-                if self._under_way:
-                    self._under_way = self._carried_over(self._under_way)
-                self._under_way = self._under_way or self._take()
-                self.tend()
-                if self._under_way:
-                    return self._under_way
-                if self._is_done():
-                    if not self._is_owed_more():
-                        note(f"{self._agent.name} has made its {self._quota} proposals. For more, raise --experiments.")
-                    return None
-                if self._should_fill_in(time.monotonic() - idle_since) and (edit := self._ask_search(FILLING_IN)):
-                    self._under_way = edit
-                    return edit
-                answers = [self._request.answer] if self._request else []
-            wait(answers, timeout=1) if answers else time.sleep(0.2)
-        return None
-
-    def settle(self, run: Run) -> None:
-        """Takes note of a verdict."""
-        with self._lock:
-            self._under_way = None
-            if run.proposer != self._agent.name or self._agent is self._search:
-                return
-            self._wasted = 0 if run.total_seconds else self._wasted + 1
-            if self._wasted >= WASTED_EDITS:
-                self._pause(self._wasted - WASTED_EDITS, f"Its last {self._wasted} edits were not worth training.")
-            self._queue_repair(run)
-
-    def tend(self) -> None:
-        """Keeps one fresh request open, for as long as the agent has work to do."""
-        with self._lock:
-            if (request := self._request) and self._is_outdated(request.brief):
-                note(f"The brief or the hints have changed, so {self._agent.name} is asked afresh.")
-                self._drop()
-            elif request and request.answer.done() and (error := request.answer.exception()):
-                self._fail(error)
-            is_due = self._request is None and time.time() >= self._retry_at and not self._is_finished
-            if is_due and self._agent is not self._search and (self._crashed or self._is_owed_more()):
-                self._ask()
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_finished = True
-            self._drop()
-
-    def _is_outdated(self, brief: Brief) -> bool:
-        return (brief.program, brief.hints) != (self._night.program, self._night.ledger.hints(self._night.tag))
-
-    def _ask(self) -> None:
-        night, crashed = self._night, self._crashed[0] if self._crashed else None
-        brief = brief_of(night, crashed, [self._under_way.description] if self._under_way else [])
+    def _ask(self, crashed: Run | None) -> None:
+        night = self._night
+        answers = [proposal.description for each in self._requests if (proposal := each.proposal)]
+        rivals = sum(not each.answer.done() and each.crashed is None for each in self._requests)
+        brief = brief_of(night, self._program.read(), crashed, answers)
         base = night.git.read(crashed.parent) if crashed else brief.script
-        brief = replace(brief, guesses=self._search.guesses(brief))
-        self._request = Request(self._agent, brief, self._call(), base, crashed)
+        brief = replace(brief, guesses=self._search.guesses(brief), rivals=rivals)
+        self._requests.append(Request(self._agent, brief, self._call(), base, crashed, self._wanted() == 1))
+        self._requests[-1].answer.add_done_callback(lambda _: night.crew.wake())
 
     def _call(self) -> Call:
         ledger, tag, most = self._night.ledger, self._night.tag, self._night.arena.settings.max_cost
-        return Call((most or math.inf) - ledger.spent(tag), partial(ledger.charge, tag))
 
-    def _drop(self) -> None:
-        if self._request:
-            self._request.drop()
-        self._request = None
+        def left() -> float:
+            return (most or math.inf) - ledger.spent(tag)
+
+        return Call(left(), lambda dollars: ledger.charge(tag, dollars), left=left)
+
+    def _unfinished(self) -> Edit | None:
+        while self._night.waiting:
+            waiting = self._night.waiting.popleft()
+            if edit := self._carried_over(waiting):
+                return edit
+            self._night.ledger.drop(waiting)
+        return None
 
     def _take(self) -> Edit | None:
         if self._agent is self._search:
             edit = self._ask_search(self._agent.name) if self._is_owed_more() else None
             self._is_finished = edit is None
             return edit
-        self.tend()
-        request = self._request
-        if request is None or not request.answer.done() or request.answer.exception():
-            return None
-        self._request, self._failures, self._thinking_seconds = None, 0, request.seconds
-        self._patience = PATIENCE
-        proposal = request.answer.result()
+        for request in list(self._requests):
+            if (proposal := request.proposal) and (edit := self._accept(request, proposal)):
+                return edit
+        return None
+
+    def _accept(self, request: Request, proposal: Proposal) -> Edit | None:
+        self._requests.remove(request)
+        self._failures, self._thinking_seconds, self._patience = 0, request.seconds, PATIENCE
         edit = _edit(self._agent.name, proposal, request.base)
         if crashed := request.crashed:
-            self._crashed.popleft()
+            self._crashed.remove(crashed)
             if proposal.script in (request.base, self._night.git.read(crashed.script)):  # it gave the idea up
                 return None
             is_new = proposal.description not in crashed.description
@@ -162,54 +194,50 @@ class Desk:
         return None if merged is None else replace(edit, script=merged, base=incumbent)
 
     def _ask_search(self, proposer: str) -> Edit | None:
-        brief = brief_of(self._night)
+        brief = brief_of(self._night, self._program.read())
         try:
             return _edit(proposer, self._search.propose(brief, Call()), brief.script)
         except Finished as why:
             if self._agent is self._search:
-                note(f"search stops: {why}")
+                self._complaint = str(why)
             return None
 
-    def _fail(self, error: BaseException) -> None:
-        self._request = None
+    def _fail(self, request: Request, error: BaseException) -> None:
+        self._requests.remove(request)
         if isinstance(error, Finished):
-            note(f"{self._agent.name} stops: {error}")
-            self._is_finished = True
+            if request.is_alone:
+                note(f"{self._agent.name} stops: {error}")
+                self._is_finished = True
+            else:  # the money may only be held for other requests
+                self._affordable = max(1, min(self._affordable - 1, len(self._requests)))
             return
         if isinstance(error, Busy):  # it is set up right
             self._patience = PATIENCE
-        self._pause(self._failures, str(error) or repr(error))
-        if isinstance(error, Unavailable) and error.retry_at:
-            self._retry_at = max(self._retry_at, min(error.retry_at, time.time() + LONGEST_QUOTA_WAIT))
-        self._failures += self._retry_at <= time.time() + LONGEST_PAUSE  # waiting for a quota is no failure
-        note(f"{self._agent.name} is {self.doing}")
+        if request.asked > self._failed_at:  # requests that were open together fail as one
+            self._failed_at = time.monotonic()
+            self._pause(self._failures, str(error) or repr(error))
+            if isinstance(error, Unavailable) and error.retry_at:
+                self._retry_at = max(self._retry_at, min(error.retry_at, time.time() + LONGEST_QUOTA_WAIT))
+            self._failures += self._retry_at <= time.time() + LONGEST_PAUSE  # waiting for a quota is no failure
+            note(f"{self._agent.name} is to be asked again in {self._retry_at - time.time():.0f} s: {self._complaint}")
 
     def _pause(self, setbacks: int, complaint: str) -> None:
         self._retry_at, self._complaint = time.time() + min(2**setbacks, LONGEST_PAUSE), one_line(complaint)
 
-    def _is_owed_more(self) -> bool:
-        made: list[Run | Edit] = [run for run in self._night.runs if run.status != "disturbed"]
-        made += [self._under_way] if self._under_way else []
-        count = sum(each.proposer == self._agent.name and each.repairs is None for each in made)
-        return self._quota is None or count < self._quota
-
-    def _is_done(self) -> bool:
-        has_deadline = self._deadline < math.inf
-        if self._failures and not self._is_owed_more():  # a last repair is not worth waiting for
+    def _is_owed_more(self, asked: int = 0) -> bool:
+        if self._quota is None:
             return True
-        if self._failures >= self._patience and self._quota is not None and not has_deadline:
-            raise LabError(f"{self._agent.name} has failed {self._failures} times in a row: {self._complaint}")
-        if self._is_finished:  # hours that are left after the money has run out go to `search`
-            return self._agent is self._search or not has_deadline or not self._is_owed_more()
-        return not (self._request or self._crashed or self._is_owed_more())
+        made: list[Run | Edit] = [*(run for run in self._night.runs if run.status in ROWS), *self._night.under_way]
+        return asked + sum(each.proposer == self._agent.name and each.repairs is None for each in made) < self._quota
 
-    def _should_fill_in(self, idle_seconds: float) -> bool:
-        if self._request is None:
+    def _should_fill_in(self) -> bool:
+        if not self._requests:
             return True
-        night, age = self._night, self._request.age
+        night, age = self._night, self._requests[0].age
         whole_run = max(night.arena.settings.budget, night.incumbent.total_seconds)
         expected_wait = (self._thinking_seconds or 0) - age
-        return max(age, idle_seconds) > whole_run or expected_wait > max(SHORT_WAIT, whole_run / 10)
+        is_overdue = max(age, time.monotonic() - self._idle_since) > whole_run
+        return is_overdue or expected_wait > max(SHORT_WAIT, whole_run / 10)
 
     def _queue_repair(self, run: Run) -> None:
         if run.status == "crash" and self._repairs_behind(run) < MAX_REPAIRS:

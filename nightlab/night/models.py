@@ -8,8 +8,7 @@ from pathlib import Path
 from nightlab.errors import LabError
 from nightlab.files import remove_tree
 from nightlab.lab import Lab
-from nightlab.night.opening import incumbent_of
-from nightlab.record.ledger import Ledger, NightRecord, Run
+from nightlab.record.ledger import Ledger, NightRecord
 from nightlab.referee.checkpoint import Card, find_checkpoint
 from nightlab.text import note
 
@@ -19,16 +18,17 @@ def model_folder(lab: Lab, night: NightRecord, commit: str) -> Path:
     return lab.models / f"{commit[:12]}-{conditions}"
 
 
-def best_saved(lab: Lab, night: NightRecord, runs: Sequence[Run]) -> tuple[Path, Card] | None:
+def best_saved(lab: Lab, night: NightRecord, keeps: Sequence[str]) -> tuple[Path, Card] | None:
     """The incumbent's, unless saving that failed."""
-    folders = (model_folder(lab, night, run.commit) for run in reversed(runs) if run.status == "keep")
+    folders = (model_folder(lab, night, commit) for commit in reversed(keeps))
     return next(filter(None, map(find_checkpoint, folders)), None)
 
 
 def remove_surpassed(lab: Lab, ledger: Ledger, night: NightRecord) -> None:
     """An earlier night's best goes too, once a night that started from it has saved a better one."""
-    saved = {each.tag: best_saved(lab, each, ledger.runs(each.tag)) for each in ledger.nights()}
-    wanted, start = {found[0] for found in saved.values() if found}, ledger.runs(night.tag)[0].commit
+    keeps = ledger.keeps()
+    saved = {each.tag: best_saved(lab, each, keeps[each.tag]) for each in ledger.nights()}
+    wanted, start = {found[0] for found in saved.values() if found}, keeps[night.tag][0]
     if (best := saved[night.tag]) and best[1].commit != start:
         wanted.discard(model_folder(lab, night, start))
     for folder in lab.models.glob("????????????-*"):
@@ -42,8 +42,8 @@ def find_model(lab: Lab, tag: str | None, manual: bool) -> tuple[Path, Card]:
         with Ledger(lab.ledger) as ledger:
             if tag or ledger.nights():
                 night = ledger.night(tag)
-                commit = incumbent_of(ledger.runs(night.tag)).commit
-                if found := best_saved(lab, night, ledger.runs(night.tag)):
+                *_, commit = keeps = ledger.keeps()[night.tag]
+                if found := best_saved(lab, night, keeps):
                     if found[1].commit != commit:
                         note(f"The model of {commit[:7]} was not saved, so this is that of {str(found[1].commit)[:7]}.")
                     return found

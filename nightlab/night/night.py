@@ -1,48 +1,64 @@
 """One night's state, and the steps that change it: commit, referee, verdict, record."""
 
+import itertools
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from nightlab.corpus.store import repetition_note
 from nightlab.errors import LabError
 from nightlab.lab import Lab
-from nightlab.night.belief import Observation, believe, wants_repeat
-from nightlab.night.measuring import Measurer, for_the_record
+from nightlab.night.belief import wants_repeat
+from nightlab.night.evidence import history, with_belief, with_outcome
 from nightlab.night.models import model_folder, remove_surpassed
 from nightlab.night.morning import Reporter
-from nightlab.night.opening import Opening, branch_of, check_tag, choose_opening, incumbent_of
+from nightlab.night.opening import Opening, branch_of, check_tag, choose_opening, incumbent_of, usual_device
 from nightlab.night.repository import Repository
 from nightlab.night.screen import meaning_of, screen
 from nightlab.night.verdict import Verdict, count_lines, decide
 from nightlab.record.ledger import Edit, Ledger, Run, experiments
+from nightlab.record.live import Broadcast
 from nightlab.record.results import write_results
-from nightlab.referee.arena import Arena, open_arena
+from nightlab.referee.arena import Arena
 from nightlab.referee.checkpoint import save_checkpoint
 from nightlab.referee.judge import Keeper
-from nightlab.referee.outcome import Outcome
 from nightlab.settings import Settings
 from nightlab.text import note, one_line
+from nightlab.workers.crew import Crew, Result
+from nightlab.workers.hiring import is_on_ray, open_crew
+from nightlab.workers.worker import Job
 
 CRASHES_BEFORE_A_CHECK = 10
 FAILED_REPEATS = 3  # in a row, at other times, before the incumbent counts as broken
+TRYING = "none: this is a try"
+
+
+@dataclass(frozen=True)
+class Started:
+    run: Run  # with no verdict yet
+    edit: Edit | None  # None for a repeat
+    keeps: int  # that the night had made by then, the baseline aside
+    added_lines: int
+    weights: Path  # where they wait for the verdict
 
 
 class Night:
-    def __init__(self, lab: Lab, git: Repository, ledger: Ledger, arena: Arena, opening: Opening) -> None:
-        self.lab, self.git, self.ledger, self.arena = lab, git, ledger, arena
+    def __init__(self, lab: Lab, git: Repository, ledger: Ledger, arena: Arena, crew: Crew, opening: Opening) -> None:
+        self.lab, self.git, self.ledger, self.arena, self.crew = lab, git, ledger, arena, crew
         self._record, self._start = opening.record, opening.start
         self.tag = opening.record.tag
         self.runs = ledger.runs(self.tag)
         others = [n for n in ledger.nights() if n.fingerprint == arena.fingerprint and n.tag != self.tag]
         self.earlier_runs = [run for night in reversed(others) for run in ledger.runs(night.tag)]
-        self.measurer = Measurer(arena, first_run=len(self.runs))
-        self._program = lab.read_program()
-        self.reporter = Reporter(lab, git, ledger, self.tag)
+        self.running: dict[Job, Started] = {}
+        self.waiting = deque(ledger.under_way(self.tag))  # to run again: interrupted, or overtaken by a keep
+        self.reporter, self.broadcast = Reporter(lab, git, ledger, self.tag), Broadcast(lab, self.tag, crew.training)
+        self._count = itertools.count(len(self.runs))
 
     @property
     def incumbent(self) -> Run:
@@ -54,50 +70,35 @@ class Night:
         return self.git.read(self.incumbent.script if self.runs else self.git.script_in(self._start))
 
     @property
-    def program(self) -> str:
-        """As it stands now, unless an editor is half-way through saving it."""
-        with suppress(LabError):
-            self._program = self.lab.read_program() or self._program
-        return self._program
+    def under_way(self) -> list[Edit]:
+        return [*self.waiting, *(each.edit for each in self.running.values() if each.edit)]
+
+    @property
+    def seconds_for_a_run(self) -> float:
+        scored = (run.total_seconds for run in reversed(self.runs) if run.val_bpb is not None)
+        return max([self.arena.settings.budget, *itertools.islice(scored, 10)])
 
     @property
     def needs_repeat(self) -> bool:
-        return len(self._failures()) >= CRASHES_BEFORE_A_CHECK or wants_repeat(_observations(self.runs))
+        repeats = sum(each.edit is None for each in self.running.values())
+        is_failing = not repeats and len(self._failures()) >= CRASHES_BEFORE_A_CHECK
+        return is_failing or wants_repeat(history(self.runs), repeats)
 
-    def begin(self) -> None:
-        """Measures the baseline, or brings the branch and results.tsv back in line with the ledger."""
-        if self.runs:
-            self.publish()
-            return
-        note("run 0: baseline")
-        keeper = Keeper(lambda _: True, partial(self._save_model, self.script, self._start))
-        outcome = self.measurer.measure(self.script, "baseline", keeper=keeper).require("The baseline")
-        if warning := repetition_note(self.arena.corpus, outcome.tokens):
-            note(warning)
-        self.git.pin(self.tag, self._start)
-        run = self._draft("baseline", self._start, self.git.script_in(self._start), "baseline")
-        verdict = f"The baseline scores {outcome.val_bpb:.6f}."
-        self._add(replace(run, status="keep", verdict=verdict, meaning=meaning_of(self.script)), outcome)
+    def start_repeat(self) -> None:
+        """The incumbent on a fresh seed: to learn the noise, or to see whether anything can still run."""
+        commit = self.incumbent.commit if self.runs else self._start
+        is_first = not (self.runs or self.running)
+        note("run 0: baseline" if is_first else f"repeat: {commit[:7]} on a fresh seed")
+        description = "the incumbent, again" if self.runs else "baseline"
+        self._hand_out(self._draft("nightlab", commit, self.git.script_in(commit), description), None, 0)
 
-    def repeat(self) -> None:
-        """Runs the incumbent on a fresh seed: to learn the noise, or to see whether anything can still run."""
-        failures, best = self._failures(), self.incumbent
-        note(f"repeat: {best.commit[:7]} on a fresh seed")
-        run = self._draft("nightlab", best.commit, best.script, "the incumbent, again")
-        outcome = self.measurer.measure(self.script, run.description, partial(self._set_aside, run))
-        if len(failures) >= CRASHES_BEFORE_A_CHECK:
-            outcome.require(f"After {len(failures)} crashes in a row, the incumbent too")
-        if sum(each.status == "repeat" for each in failures) + 1 >= FAILED_REPEATS:
-            outcome.require("The incumbent, run again,")
-        verdict = outcome.why_no_score if outcome.val_bpb is None else f"It scores {outcome.val_bpb:.6f}."
-        self._add(replace(run, status="repeat", verdict=verdict), outcome)
-
-    def experiment(self, edit: Edit, *, is_try: bool = False) -> Run:
-        """An edit that is not worth training is committed and recorded like any other."""
+    def start(self, edit: Edit, *, is_try: bool = False) -> Run | None:
+        """An edit that is not worth training is committed and recorded at once, and its run is returned."""
         if not is_try:
-            self.ledger.begin(self.tag, edit)
+            edit = self.ledger.begin(self.tag, edit)
         best, description = self.incumbent, one_line(edit.description)
-        note(f"run {len(experiments(self.runs)) - bool(edit.repairs)}: {description} ({edit.proposer})")
+        name = "starting" if is_on_ray(self.arena.settings) else f"run {self._number_of(edit.repairs)}"
+        note(f"{name}: {description} ({edit.proposer})")
         blob = self.git.store(edit.script)
         commit = self.git.commit(best.commit, blob, description)
         self.git.pin(self.tag, commit)
@@ -107,30 +108,136 @@ class Night:
 
         # What crashed on another night may run now, and a person may try anything again.
         tried = [*(each for each in self.earlier_runs if each.status == "discard"), *self.runs]
-        outcome, verdict = None, None if is_try else screen(script, run.meaning, best, tried)
-        if verdict is None:
-            added_lines, price = count_lines(script) - count_lines(self.script), self.arena.settings.line_price
-            weigh = partial(decide, _observations(self.runs), added_lines=added_lines, line_price=price)
-            keeper = Keeper(lambda score: weigh(score).status == "keep", partial(self._save_model, script, commit))
-            outcome = self.measurer.measure(script, description, partial(self._set_aside, run), keeper)
-            verdict = Verdict("crash", outcome.why_no_score) if outcome.val_bpb is None else weigh(outcome.val_bpb)
-        return self._add(replace(run, status=verdict.status, verdict=verdict.explanation), outcome, not is_try)
+        running = [each.run for each in self.running.values()]
+        if verdict := None if is_try else screen(script, run.meaning, best, tried, running):
+            return self._add(replace(run, status=verdict.status, verdict=verdict.explanation), None, edit)
+        self._hand_out(run, edit, count_lines(script) - count_lines(self.script))
+        return None
+
+    def collect(self, agent_doing: str, seconds: float = 1) -> Run | None:
+        """Waits up to a second for a run to end, and records it. Returns it, if that settles its fate."""
+        self.broadcast.update(agent_doing)
+        if (result := self.crew.wait(min(1, seconds))) is None:
+            return None
+        started = self.running[result.job]
+        run = replace(started.run, behind=self._keeps() - started.keeps)
+        try:
+            if result.disturbance:
+                self._set_aside(run, result)
+                return None
+            del self.running[result.job]
+            if started.edit:
+                return self._settle(run, started, started.edit, result)
+            return self._settle_repeat(run, result) if self.runs else self._settle_baseline(run, started, result)
+        finally:
+            if not result.disturbance:
+                started.weights.unlink(missing_ok=True)
+
+    def finish(self) -> Run:
+        """Sees the only run through."""
+        while self.running:
+            self.collect(TRYING)
+        return self.runs[-1]
 
     def publish(self) -> None:
+        """Brings results.tsv, the branch and the report in line with the ledger."""
+        if not self.runs:
+            return
         write_results(self.lab.results, self.runs, self.lab.state / "archive")
         branch, best = branch_of(self.tag), self.incumbent.commit
         if obstacle := self.git.advance(branch, best):
             note(f"The branch {branch} stays where it is, as {obstacle}. The best commit is {best[:7]}.")
         self.reporter.update()
 
-    def _save_model(self, script: bytes, commit: str, weights: Path) -> None:
-        folder = model_folder(self.lab, self._record, commit)
-        save_checkpoint(folder, script, commit, self.arena, partial(shutil.move, weights))
+    def _hand_out(self, run: Run, edit: Edit | None, added_lines: int) -> None:
+        number, seed = next(self._count), self.arena.settings.seed
+        started = Started(run, edit, self._keeps(), added_lines, self.lab.incoming / str(number))
+        keeper = Keeper(partial(self._may_be_kept, started), partial(_hold, started.weights))
+        seed = None if seed is None else (seed + number) % 2**32
+        job = Job(self.git.read(run.script), run.description, seed, keeper=keeper)
+        self.running[job] = started
+        self.crew.start(job)
+
+    def _may_be_kept(self, started: Started, score: float) -> bool:
+        """Asked from a worker's thread. Runs that end before this one is recorded can still tip its verdict."""
+        if started.edit is None:
+            return not self.runs
+        if started.keeps != self._keeps():
+            return False
+        is_close = len(self.running) > 1 and score < self.runs[-1].level
+        return is_close or self._weigh(score, started.added_lines).status == "keep"
+
+    def _weigh(self, score: float, added_lines: int, behind: int = 0) -> Verdict:
+        return decide(history(self.runs, behind), score, added_lines, self.arena.settings.line_price)
+
+    def _settle_baseline(self, run: Run, started: Started, result: Result) -> Run:
+        """Whichever of the opening runs ends first."""
+        outcome = result.outcome.require("The baseline")
+        if warning := repetition_note(self.arena.corpus, outcome.tokens):
+            note(warning)
+        self.git.pin(self.tag, run.commit)
+        self._save_model(started)
+        verdict, meaning = f"The baseline scores {outcome.val_bpb:.6f}.", meaning_of(self.script)
+        return self._add(replace(run, proposer="baseline", status="keep", verdict=verdict, meaning=meaning), result)
+
+    def _settle_repeat(self, run: Run, result: Result) -> Run:
+        failures, outcome = self._failures(), result.outcome
+        if len(failures) >= CRASHES_BEFORE_A_CHECK:
+            outcome.require(f"After {len(failures)} crashes in a row, the incumbent too")
+        if sum(each.status == "repeat" for each in failures) + 1 >= FAILED_REPEATS:
+            outcome.require("The incumbent, run again,")
+        verdict = outcome.why_no_score if outcome.val_bpb is None else f"It scores {outcome.val_bpb:.6f}."
+        return self._add(replace(run, description="the incumbent, again", status="repeat", verdict=verdict), result)
+
+    def _settle(self, run: Run, started: Started, edit: Edit, result: Result) -> Run | None:
+        """An edit is judged against its own parent, and is kept only if that is still the incumbent."""
+        if (score := result.outcome.val_bpb) is None:
+            return self._add(replace(run, status="crash", verdict=result.outcome.why_no_score), result, edit)
+        verdict = self._weigh(score, started.added_lines, run.behind)
+        run = replace(run, status=verdict.status, verdict=verdict.explanation)
+        if run.status == "keep" and run.behind:
+            why = f"{run.verdict} But {self.incumbent.commit[:7]} was kept meanwhile"
+            if (merged := self._merged(run, score)) is None:
+                why += ", which changes the same lines and does about as well or better."
+                return self._add(replace(run, status="discard", verdict=why), result, edit)
+            self.waiting.append(self.ledger.begin(self.tag, replace(edit, script=merged, base=self.script)))
+            self._add(replace(run, status="overtaken", verdict=f"{why}, so it is merged and runs again."), result)
+            return None
+        if run.status == "keep":
+            self._save_model(started)
+        return self._add(run, result, edit)
+
+    def _merged(self, winner: Run, score: float) -> bytes | None:
+        """Where it clashes with the incumbent, the winner's lines stand only if it has beaten that too."""
+        script = self.git.read(winner.script)
+        beats_incumbent = self._weigh(score, count_lines(script) - count_lines(self.script)).status == "keep"
+        return self.git.merge(self.git.read(winner.parent), self.script, script, insist=beats_incumbent)
+
+    def _set_aside(self, run: Run, result: Result) -> None:
+        if not self.runs:
+            note(result.disturbance)
+            return
+        unscored = replace(result, outcome=replace(result.outcome, val_bpb=None))
+        self._add(replace(run, status="disturbed", verdict=result.disturbance), unscored)
+
+    def _save_model(self, started: Started) -> None:
+        if started.weights.exists():
+            commit, script = started.run.commit, self.git.read(started.run.script)
+            folder = model_folder(self.lab, self._record, commit)
+            save_checkpoint(folder, script, commit, self.arena, partial(shutil.move, started.weights))
+
+    def _keeps(self) -> int:
+        return sum(run.status == "keep" for run in self.runs[1:])
+
+    def _number_of(self, crashed: int | None) -> int:
+        """A repair has its crash's number."""
+        numbered = [run.id for run in experiments(self.runs)]
+        return numbered.index(crashed) if crashed in numbered else len(numbered)
 
     def _failures(self) -> list[Run]:
         """The runs that were trained since the last score."""
-        last = max(index for index, run in enumerate(self.runs) if run.val_bpb is not None)
-        return [run for run in self.runs[last + 1 :] if run.total_seconds and run.status != "disturbed"]
+        unscored = itertools.takewhile(lambda run: run.val_bpb is None, reversed(self.runs))
+        return [run for run in unscored if run.total_seconds and run.status != "disturbed"]
 
     def _draft(self, proposer: str, commit: str, script: str, description: str) -> Run:
         return Run(
@@ -143,35 +250,32 @@ class Night:
             verdict="",
         )
 
-    def _set_aside(self, run: Run, outcome: Outcome, why: str) -> None:
-        self._add(replace(run, status="disturbed", verdict=why), replace(outcome, val_bpb=None))
-
-    def _add(self, run: Run, outcome: Outcome | None, settles: bool = False) -> Run:
-        if outcome:
-            run = replace(run, training_seconds=outcome.training_seconds, total_seconds=outcome.total_seconds)
-        if outcome and outcome.val_bpb is not None:
-            change = outcome.val_bpb - self.runs[-1].level if self.runs else None
-            run = replace(run, val_bpb=outcome.val_bpb, change=change, memory_gb=outcome.peak_memory_mb / 1024)
-        belief = believe(_observations([*self.runs, run]))
-        estimates = {name: getattr(belief, name) for name in ("level", "level_sd", "noise", "gain", "gain_sd")}
-        run = replace(run, **estimates, verdict=one_line(run.verdict, 600), finished=time.time())
-        told = asdict(for_the_record(outcome)) if outcome else {}
-        self.runs.append(self.ledger.add(self._record, run, told, settles))
+    def _add(self, run: Run, result: Result | None, settles: Edit | None = None) -> Run:
+        run = with_belief(with_outcome(run, result.outcome, self.runs) if result else run, self.runs)
+        run = replace(run, verdict=one_line(run.verdict, 600), finished=time.time())
+        told = asdict(result.outcome) | {"worker": result.worker} if result else {}
+        heading = self._heading(run, result.worker) if result and result.worker else ""
+        run = self.ledger.add(self._record, replace(run, workers=max(1, self.crew.size)), told, settles)
+        self.runs.append(run)
         self.publish()
         if run.status == "keep":
             with suppress(LabError):  # a damaged model is for `sample` to report
                 remove_surpassed(self.lab, self.ledger, self._record)
-        note(f"  {run.status} {run.commit[:7]}  {run.verdict}")
-        return self.runs[-1]
+        note(f"{heading}  {run.status} {run.commit[:7]}  {run.verdict}")
+        return run
+
+    def _heading(self, run: Run, worker: str) -> str:
+        """With many workers, a run has its number only once it ends."""
+        name = f"run {self._number_of(run.repairs)}" if experiments([run]) else "ended"
+        return f"{name}: {run.description} (on {worker})\n"
 
 
-def _observations(runs: list[Run]) -> list[Observation]:
-    """To the filter, the baseline is the incumbent's first repeat."""
-    return [
-        Observation(run.val_bpb, run.status if run.parent and run.status in ("keep", "discard") else "repeat")
-        for run in runs
-        if run.val_bpb is not None
-    ]
+def _hold(place: Path, weights: Path) -> None:
+    try:
+        shutil.move(weights, place)
+    except OSError as error:
+        note(f"The model was not saved: {error}")
+        place.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -182,8 +286,8 @@ def open_night(
     with lab.held(), Ledger(lab.ledger) as ledger:
         git = Repository(lab.root)
         git.commit_named(origin or "HEAD")  # before the data, which can take minutes to prepare
-        arena = open_arena(settings)
-        note(arena.describe_sandbox())
-        opening = choose_opening(git, ledger, arena, tag, origin, None if is_try else lab.script.read_bytes())
-        note(f"night {opening.record.tag} {opening.why}")
-        yield Night(lab, git, ledger, arena, opening)
+        with open_crew(settings, lab, usual_device(ledger, tag)) as (arena, crew):
+            note(arena.describe_sandbox())
+            opening = choose_opening(git, ledger, arena, tag, origin, None if is_try else lab.script.read_bytes())
+            note(f"night {opening.record.tag} {opening.why}")
+            yield Night(lab, git, ledger, arena, crew, opening)

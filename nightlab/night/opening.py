@@ -35,6 +35,12 @@ def check_tag(tag: str | None) -> None:
         raise LabError(f"{tag!r} can't be a tag. Use up to 60 letters, digits, dashes and dots, as in jan2.")
 
 
+def usual_device(ledger: Ledger, tag: str | None) -> str | None:
+    """That of the night that is named, else of the latest."""
+    nights = sorted(ledger.nights(), key=lambda night: night.tag != tag)
+    return nights[0].fingerprint["device"] if nights else None
+
+
 def choose_opening(
     git: Repository, ledger: Ledger, arena: Arena, tag: str | None, origin: str | None, working: bytes | None
 ) -> Opening:

@@ -29,6 +29,17 @@ def restore_command(commit: str) -> str:
     return f"git restore --source {commit[:12]} {SCRIPT}"
 
 
+def _merge_by_line(base: bytes, ours: bytes, theirs: bytes, insist: bool) -> bytes | None:
+    """To git, changes to neighbouring lines clash, and knobs are neighbours."""
+    versions = [each.splitlines(keepends=True) for each in (base, ours, theirs)]
+    if len(set(map(len, versions))) > 1:
+        return None
+    lines = list(zip(*versions, strict=True))
+    if not insist and any(len(set(line)) == 3 for line in lines):
+        return None
+    return b"".join(our if their == old else their for old, our, their in lines)
+
+
 class Repository:
     def __init__(self, folder: Path) -> None:
         if not shutil.which("git"):
@@ -113,16 +124,20 @@ class Repository:
             (self._folder / stale[1]).unlink(missing_ok=True)
             self.run("update-ref", *arguments)
 
-    def merge(self, base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-        """Both changes to `base`, or None if they clash."""
+    def merge(self, base: bytes, ours: bytes, theirs: bytes, insist: bool = False) -> bytes | None:
+        """Both changes to `base`. If they clash: None, or with `insist`, their side of each clash."""
         if base == ours:
             return theirs
+        merged = self._merge_file(base, ours, theirs) or _merge_by_line(base, ours, theirs, insist)
+        return merged or (self._merge_file(base, ours, theirs, "--theirs") if insist else None)
+
+    def _merge_file(self, base: bytes, ours: bytes, theirs: bytes, *options: str) -> bytes | None:
         with tempfile.TemporaryDirectory() as folder:
             files = {str(Path(folder, name)): each for name, each in zip("abc", (ours, base, theirs), strict=True)}
             for name, content in files.items():
                 Path(name).write_bytes(content)
             try:
-                return self.run("merge-file", "--stdout", "--quiet", *files)
+                return self.run("merge-file", "--stdout", "--quiet", *options, *files)
             except LabError:
                 return None
 

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Sequence
 
 from nightlab.night.verdict import Verdict
-from nightlab.record.ledger import Run
+from nightlab.record.ledger import ROWS, Run
 
 UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
@@ -18,7 +18,7 @@ def meaning_of(script: bytes) -> str:
         return ""
 
 
-def screen(script: bytes, meaning: str, incumbent: Run, tried: Sequence[Run]) -> Verdict | None:
+def screen(script: bytes, meaning: str, incumbent: Run, tried: Sequence[Run], running: Sequence[Run]) -> Verdict | None:
     try:
         compile(script, "train.py", "exec", dont_inherit=True)
     except UNPARSABLE as error:
@@ -26,7 +26,9 @@ def screen(script: bytes, meaning: str, incumbent: Run, tried: Sequence[Run]) ->
     if meaning == incumbent.meaning:
         return Verdict("discard", "Not trained: the code of train.py is unchanged.")
     for run in tried:
-        if run.meaning == meaning and run.total_seconds and run.status != "disturbed":
+        if run.meaning == meaning and run.total_seconds and run.status in ROWS:
             explanation = f"Not trained: the same code ran as {run.commit[:7]}. {run.verdict}"
             return Verdict("crash" if run.status == "crash" else "discard", explanation)
+    if twin := next((run for run in running if run.meaning == meaning), None):
+        return Verdict("discard", f"Not trained: the same code is running as {twin.commit[:7]}.")
     return None

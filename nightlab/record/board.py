@@ -85,8 +85,10 @@ class Board:
 
     @cached_property
     def keeps(self) -> list[int]:
-        """The numbers of the kept runs that have a score."""
-        return [number for number, row in enumerate(self.rows) if row.val_bpb and row.status == "keep"]
+        """The numbers of the kept runs that have a score, in the order of keeping: a repair has an older number."""
+        numbers = [number for number, row in enumerate(self.rows) if row.val_bpb and row.status == "keep"]
+        ids = [run.id or 0 for run in experiments(self.runs)]
+        return sorted(numbers, key=ids.__getitem__) if ids else numbers
 
     @property
     def best(self) -> Row | None:

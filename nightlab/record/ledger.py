@@ -24,13 +24,14 @@ CREATE TABLE IF NOT EXISTS runs (
     description TEXT NOT NULL, memo TEXT NOT NULL, repairs INTEGER REFERENCES runs,
     status TEXT NOT NULL, verdict TEXT NOT NULL, val_bpb REAL, change REAL,
     level REAL NOT NULL, level_sd REAL NOT NULL, noise REAL NOT NULL, gain REAL NOT NULL, gain_sd REAL NOT NULL,
-    memory_gb REAL NOT NULL, training_seconds REAL NOT NULL, total_seconds REAL NOT NULL, finished REAL NOT NULL
+    memory_gb REAL NOT NULL, training_seconds REAL NOT NULL, total_seconds REAL NOT NULL, finished REAL NOT NULL,
+    behind INTEGER NOT NULL, workers INTEGER NOT NULL, has_compiled INTEGER NOT NULL
 );
 CREATE INDEX IF NOT EXISTS runs_by_tag ON runs (tag);
 CREATE TABLE IF NOT EXISTS outcomes (run INTEGER PRIMARY KEY REFERENCES runs, json TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS under_way (
-    tag TEXT PRIMARY KEY, proposer TEXT NOT NULL, script BLOB NOT NULL, base BLOB NOT NULL,
-    description TEXT NOT NULL, memo TEXT NOT NULL, repairs INTEGER
+    tag TEXT NOT NULL, proposer TEXT NOT NULL, script BLOB NOT NULL, base BLOB NOT NULL,
+    description TEXT NOT NULL, memo TEXT NOT NULL, repairs INTEGER, id INTEGER PRIMARY KEY
 );
 CREATE TABLE IF NOT EXISTS spending (tag TEXT PRIMARY KEY, dollars REAL NOT NULL);
 CREATE TABLE IF NOT EXISTS hints (id INTEGER PRIMARY KEY, tag TEXT, text TEXT NOT NULL);
@@ -39,7 +40,8 @@ PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 
-Status = Literal["keep", "discard", "crash", "repeat", "disturbed"]
+Status = Literal["keep", "discard", "crash", "repeat", "disturbed", "overtaken"]
+ROWS = ("keep", "discard", "crash")  # an edit that was disturbed or overtaken runs again, and that run is its row
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Edit:
     description: str
     memo: str = ""
     repairs: int | None = None  # the crashed run that it takes the place of
+    id: int | None = None  # while the ledger has it as under way
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +80,8 @@ class Run:
     status: Status
     verdict: str
     val_bpb: float | None = None
-    change: float | None = None  # val_bpb, less the incumbent's level before it
+    change: float | None = None  # val_bpb, less its parent's level
+    behind: int = 0  # the keeps that came while it ran
     # What the night believed after it:
     level: float = 0.0
     level_sd: float = 0.0
@@ -87,6 +91,8 @@ class Run:
     memory_gb: float = 0.0
     training_seconds: float = 0.0
     total_seconds: float = 0.0  # 0 if it was not trained
+    has_compiled: bool = False
+    workers: int = 1  # that the night had when it ended
     finished: float = 0.0  # Unix time
     id: int | None = None
 
@@ -109,9 +115,16 @@ RUN_COLUMNS = ", ".join(f'"{name}"' for name in RUN_FIELDS)
 
 
 def experiments(runs: Sequence[Run]) -> list[Run]:
-    """The baseline, and the last attempt at each proposal."""
-    repaired = {run.repairs for run in runs if run.status != "disturbed"} - {None}
-    return [run for run in runs if run.status in ("keep", "discard", "crash") and run.id not in repaired]
+    """The baseline, and the last attempt at each proposal, by number. A repair has the number of its crash."""
+    rows: list[Run] = []
+    crashes: dict[int | None, int] = {}
+    for run in runs:
+        if run.status in ROWS:
+            number = crashes.pop(run.repairs, len(rows)) if run.repairs else len(rows)
+            rows[number : number + 1] = [run]
+            if run.status == "crash":
+                crashes[run.id] = number
+    return rows
 
 
 class Ledger:
@@ -154,11 +167,18 @@ class Ledger:
         rows = self._query(f"SELECT {RUN_COLUMNS} FROM runs WHERE tag = ? ORDER BY id", tag)
         return [Run(**dict(zip(RUN_FIELDS, row, strict=True))) for row in rows]
 
+    def keeps(self) -> dict[str, list[str]]:
+        """Each night's kept commits, from its baseline to its incumbent."""
+        keeps: dict[str, list[str]] = {}
+        for tag, commit in self._query("""SELECT tag, "commit" FROM runs WHERE status = 'keep' ORDER BY id"""):
+            keeps.setdefault(tag, []).append(commit)
+        return keeps
+
     def outcome(self, run: Run) -> dict[str, Any]:
         """All that the referee said, with the curve and the log. Empty if the run was not trained."""
         return dict(json.loads(self._query("SELECT json FROM outcomes WHERE run = ?", run.id)[0][0]))
 
-    def add(self, night: NightRecord, run: Run, outcome: dict[str, Any], settles: bool) -> Run:
+    def add(self, night: NightRecord, run: Run, outcome: dict[str, Any], settles: Edit | None = None) -> Run:
         """One transaction, so that an edit is either under way or recorded, and never both."""
         with self._transaction() as database:
             about = (night.tag, json.dumps(night.fingerprint), json.dumps(night.settings), *astuple(night)[3:])
@@ -167,14 +187,21 @@ class Ledger:
             row = database.execute(f"INSERT INTO runs ({RUN_COLUMNS}) VALUES ({places})", astuple(run))
             database.execute("INSERT INTO outcomes VALUES (?, ?)", (row.lastrowid, json.dumps(outcome)))
             if settles:
-                database.execute("DELETE FROM under_way WHERE tag = ?", [night.tag])
+                database.execute("DELETE FROM under_way WHERE id = ?", [settles.id])
         return replace(run, id=row.lastrowid)
 
-    def begin(self, tag: str, edit: Edit) -> None:
-        self._query("INSERT OR REPLACE INTO under_way VALUES (?, ?, ?, ?, ?, ?, ?)", tag, *astuple(edit))
+    def begin(self, tag: str, edit: Edit) -> Edit:
+        """An edit that is under way already takes its own place."""
+        with self._transaction() as database:
+            values = (tag, *astuple(edit))
+            row = database.execute("INSERT OR REPLACE INTO under_way VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+        return replace(edit, id=row.lastrowid)
 
-    def interrupted(self, tag: str) -> Edit | None:
-        return next((Edit(*row[1:]) for row in self._query("SELECT * FROM under_way WHERE tag = ?", tag)), None)
+    def drop(self, edit: Edit) -> None:
+        self._query("DELETE FROM under_way WHERE id = ?", edit.id)
+
+    def under_way(self, tag: str) -> list[Edit]:
+        return [Edit(*row[1:]) for row in self._query("SELECT * FROM under_way WHERE tag = ? ORDER BY id", tag)]
 
     def charge(self, tag: str, dollars: float) -> None:
         self._query(

@@ -1,7 +1,11 @@
 """What a running night is doing this second, as a file for `watch` to read."""
 
+import contextlib
 import json
-from dataclasses import asdict, dataclass
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from nightlab.lab import Lab
 
@@ -18,15 +22,25 @@ class Training:
 @dataclass(frozen=True)
 class Live:
     tag: str
-    training: Training | None
+    workers: dict[str, Training | None]  # by name, which is empty for a night's only device
     agent: str
 
 
-def write_live(lab: Lab, live: Live) -> None:
-    """Not synced: it is rewritten in a second."""
-    partial = lab.live.with_suffix(".partial")
-    partial.write_text(json.dumps(asdict(live)))
-    partial.replace(lab.live)
+class Broadcast:
+    def __init__(self, lab: Lab, tag: str, workers: Callable[[], dict[str, Training | None]]) -> None:
+        self._lab, self._tag, self._workers, self._written = lab, tag, workers, -math.inf
+
+    def update(self, agent: str) -> None:
+        """Not synced, since it is rewritten in a second. A full disk is left for the loop to meet and report."""
+        if time.monotonic() - self._written < 0.25:
+            return
+        self._written, workers = time.monotonic(), self._workers()
+        if len(workers) > 1:  # `watch` then draws no curves
+            workers = {name: run and replace(run, curve=run.curve[-1:]) for name, run in workers.items()}
+        with contextlib.suppress(OSError):
+            partial = self._lab.live.with_suffix(".partial")
+            partial.write_text(json.dumps(Live(self._tag, workers, agent), default=vars))
+            partial.replace(self._lab.live)
 
 
 def read_live(lab: Lab) -> Live | None:
@@ -35,4 +49,4 @@ def read_live(lab: Lab) -> Live | None:
         found = json.loads(lab.live.read_text())
     except FileNotFoundError:
         return None
-    return Live(found["tag"], found["training"] and Training(**found["training"]), found["agent"])
+    return Live(found["tag"], {name: run and Training(**run) for name, run in found["workers"].items()}, found["agent"])

@@ -62,6 +62,7 @@ def entry_of(run: Run, outcome: dict[str, Any], diff: str, allowance: Allowance)
             "verdict": one_line(run.verdict, 600),
             "memo": one_line(run.memo, most) if most else "",
             "repairs": run.repairs,
+            "behind": run.behind,
             "facts": facts_of(run, outcome),
             "diff": printable(diff[:most]),
             "isDiffCut": len(diff) > most,
@@ -76,9 +77,11 @@ def facts_of(run: Run, outcome: dict[str, Any]) -> str:
     if not outcome:
         return "Not trained."
     memory = f", {run.memory_gb:.1f} GB" if run.memory_gb else ""
+    worker = f", worker {one_line(outcome['worker'])}" if outcome.get("worker") else ""
     return (
         f"Trained for {run.training_seconds:.1f} s of {run.total_seconds:.1f} s, on {outcome['tokens']:,} tokens"
-        f"{memory}, seed {outcome['seed']}. Sandbox protections: {', '.join(outcome['protections']) or 'none'}."
+        f"{memory}, seed {outcome['seed']}{worker}. "
+        f"Sandbox protections: {', '.join(outcome['protections']) or 'none'}."
     )
 
 

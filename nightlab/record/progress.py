@@ -50,7 +50,7 @@ def _levels_and_repeats(board: Board) -> tuple[list[Point], list[Point]]:
     levels: dict[float, float] = {}
     repeats, number = [], 0
     for run in board.runs:
-        number = numbers.get(run.id, number)
+        number = max(number, numbers.get(run.id, 0))
         levels[number] = round(run.level, 6)
         if run.status == "repeat" and run.val_bpb:
             repeats.append((number + 0.3, run.val_bpb))

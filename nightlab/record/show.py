@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from nightlab.errors import LabError
-from nightlab.record.ledger import Ledger, Run, experiments
+from nightlab.record.ledger import ROWS, Ledger, Run, experiments
 from nightlab.record.page import facts_of
 from nightlab.record.watch import plot
 from nightlab.text import last_lines, one_line, printable
@@ -31,7 +31,7 @@ def find_run(ledger: Ledger, name: str, tag: str | None) -> Run:
             f"There is no run {name!r}. Night {night.tag} has runs 0 to {len(numbered) - 1}. "
             f"A commit needs its first {SHORTEST_PREFIX} characters or more."
         )
-    return min(matches, key=lambda run: (run.status == "disturbed", not run.parent))  # the one that made the commit
+    return min(matches, key=lambda run: (run.status not in ROWS, not run.parent))  # the one that made the commit
 
 
 def earlier_attempts(run: Run, runs: Sequence[Run]) -> list[Run]:
@@ -53,7 +53,7 @@ def describe_run(ledger: Ledger, run: Run, diffs: Mapping[str, str], whole_log: 
     for other in runs:
         if other.commit == run.commit and other.id != run.id:
             lines.append(f"{other.status}: {other.verdict}")
-        elif other.repairs == run.id and other.status != "disturbed":
+        elif other.repairs == run.id and other.status in ROWS:
             lines.append(f"Its repair is {other.commit[:7]}.")
     curve, log = outcome.get("curve", []), outcome.get("log", "")
     seconds = curve[-1][0] if curve else 0

@@ -31,7 +31,9 @@ def running_seconds(runs: Sequence[Run]) -> float:
     waits = [(max(0.0, run.finished - run.total_seconds - last.finished), run) for last, run in pairwise(runs)]
     usual = statistics.median_low([wait for wait, run in waits if run.parent] or [0.0])
     longest = min(max(SHORTEST_STOP, 10 * usual), LONGEST_WAIT)
-    return sum(run.total_seconds for run in runs) + sum(wait for wait, _ in waits if wait <= longest)
+    # Runs on different workers overlap.
+    own = (min(run.total_seconds, max(0.0, run.finished - last.finished)) for last, run in pairwise(runs))
+    return runs[0].total_seconds + sum(own) + sum(wait for wait, _ in waits if wait <= longest)
 
 
 def duration(seconds: float) -> str:
@@ -54,13 +56,17 @@ def summarize_night(board: Board, dollars: float) -> Summary:
     else:
         headline = "No change was kept"
         detail = f"The baseline stands at {_give_or_take(last.level, last.level_sd)}."
-    trained = sum(run.training_seconds for run in board.runs if run.status != "disturbed")
+    trained = sum(run.training_seconds / run.workers for run in board.runs if run.status != "disturbed")
     audit = f"and {duration(board.audit.seconds)} for the audit" if board.audit else "stops left out"
     figures = [
         _audit(board),
         _tally(board),
         Figure("Time running", duration(seconds), audit),
-        Figure("Spent training", f"{trained / seconds if seconds else 0:.0%}", "of the time running"),
+        Figure(
+            "Spent training",
+            f"{trained / seconds if seconds else 0:.0%}",
+            "of the time running" + ", by each worker" * (last.workers > 1),
+        ),
         Figure("Cost", f"${dollars:,.2f}", "charged for the agent"),
     ]
     return Summary(headline, detail, figures)

@@ -39,13 +39,21 @@ def picture(lab: Lab, width: int) -> str:
     with Ledger(lab.ledger) as ledger:
         cost, has_runs = ledger.spent(live.tag), any(night.tag == live.tag for night in ledger.nights())
         board = Board.of_night(ledger, live.tag).as_text(most_rows=10) if has_runs else ""
-    now = _training(live.training, width) if live.training else ["between runs"]
+    now = [f"{one_line(name)}  {_doing(run)}".lstrip() for name, run in sorted(live.workers.items())]
+    match list(live.workers.values()):
+        case []:
+            now = ["waiting for a worker"]
+        case [Training() as run]:
+            now += plot(run.curve, run.budget, width - LABEL_WIDTH - 1)
     return "\n".join([*now, "", f"agent {one_line(live.agent)}", f"cost so far ${cost:.2f}", "", board])
 
 
-def _training(run: Training, width: int) -> list[str]:
-    left = f", {max(0, run.budget - run.seconds):.0f} s left" if run.stage == "training" else ""
-    return [f"{run.stage}{left}: {one_line(run.description)}", *plot(run.curve, run.budget, width - LABEL_WIDTH - 1)]
+def _doing(run: Training | None) -> str:
+    if run is None:
+        return "between runs"
+    loss = f", loss {run.curve[-1][1]:.4f}" if run.curve else ""
+    left = f"{loss}, {max(0, run.budget - run.seconds):.0f} s left" if run.stage == "training" else ""
+    return f"{run.stage}{left}: {one_line(run.description)}"
 
 
 def plot(curve: Sequence[tuple[float, float]], budget: float, width: int) -> list[str]:

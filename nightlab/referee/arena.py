@@ -34,6 +34,7 @@ class Arena:
     corpus: Corpus
     compiled: Path  # the compile cache
     private: tuple[Path, ...]  # what holds held-out text or test scores
+    lab: Lab
     split: Literal["val", "test"] = "val"  # a run on the test split starts with an empty compile cache
 
     @property
@@ -64,7 +65,8 @@ class Arena:
     def defining_settings(self) -> dict[str, object]:
         """Those that give this fingerprint again, whatever the defaults are by then."""
         kept = self.settings.model_dump(include={"budget", "vocabulary", "num_shards", "text_column"})
-        return kept | {"data": self.corpus.name, "context": self.context, "device": self.device.kind}
+        device = {"device": self.device.kind, "worker_cores": len(self.device.cores) or None}
+        return kept | device | {"data": self.corpus.name, "context": self.context}
 
     def require_sandbox(self) -> None:
         if self.settings.sandbox == "on" and not {"reading", "writing"} <= set(self.protections):
@@ -93,14 +95,16 @@ class Arena:
         )
 
 
-def open_arena(settings: Settings) -> Arena:
-    device = find_device(settings.device)
+def open_arena(settings: Settings, lab: Lab | None = None, device: Device | None = None) -> Arena:
+    """`device` is that of a cluster's workers, in place of this machine's."""
+    device = device or find_device(settings.device)
     data = settings.data or device.profile.data
     note(f"device: {device}  data: {data}  budget: {settings.budget:g} s")
-    return make_arena(settings, device, open_corpus(data, settings))
+    return make_arena(settings, device, open_corpus(data, settings), lab)
 
 
-def make_arena(settings: Settings, device: Device, corpus: Corpus) -> Arena:
-    compiled, lab = settings.cache / "compiled" / f"{device.kind}-{device.unit}", Lab.around(Path.cwd())
+def make_arena(settings: Settings, device: Device, corpus: Corpus, lab: Lab | None = None) -> Arena:
+    """The lab is by default the one around the working folder."""
+    compiled, lab = settings.cache / "compiled" / f"{device.kind}-{device.unit}", lab or Lab.around(Path.cwd())
     private = (settings.cache, lab.state, lab.report, *corpus.sources)
-    return Arena(settings, device, corpus, compiled, tuple(path.resolve() for path in private))
+    return Arena(settings, device, corpus, compiled, tuple(path.resolve() for path in private), lab)

@@ -1,6 +1,7 @@
 """Runs one script in a fresh folder, and says how it did."""
 
 import signal
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,14 +31,15 @@ def judge(
     seed: int | None = None,
     on_start: Callable[[Match], object] = id,
     keeper: Keeper | None = None,
+    cancelled: threading.Event | None = None,
 ) -> Outcome:
-    """`on_start` is handed the match, to follow it from another thread."""
+    """`on_start` is handed the match, to follow it from another thread. That can end it through `cancelled`."""
     rules = arena.rules(seed)
     with launch(script, arena) as launched:
         run, folders = launched.process, [launched.folder, launched.cache.folder]
         match = Match(launched.channel, arena, rules, launched.cache.seal, keeper.wants if keeper else lambda _: False)
         on_start(match)
-        with Monitor(run, match.clock, folders, arena.settings) as monitor:
+        with Monitor(run, match.clock, folders, arena.settings, cancelled) as monitor:
             status, reason = _supervise(match, run)
         weights = launched.folder / WEIGHTS
         if keeper and match.is_wanted and status == "ok" and weights.is_file() and not weights.is_symlink():
@@ -59,6 +61,7 @@ def judge(
         warm_up_tokens=match.warm_up_tokens,
         val_bytes=score.bytes if score else 0,
         peak_memory_mb=match.gpu_memory_mb if arena.device.kind == "cuda" else run.peak_memory_mb,
+        has_compiled=match.has_compiled,
         seed=rules.seed,
         lost_seconds=max(monitor.lost_seconds, monitor.paused_seconds if status == "timeout" else 0),
         protections=arena.protections,

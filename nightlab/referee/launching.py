@@ -11,7 +11,6 @@ from pathlib import Path
 
 from nightlab.device import take_turn
 from nightlab.files import remove_tree
-from nightlab.lab import Lab
 from nightlab.process import Child
 from nightlab.referee.arena import Arena
 from nightlab.referee.compile_cache import CompileCache, plain_name
@@ -59,7 +58,7 @@ def _sandbox(script: bytes, arena: Arena, folder: Path, cache: CompileCache) -> 
     kernels, uses_cuda = arena.settings.cache / "kernels", arena.device.kind == "cuda"
     if uses_cuda:
         fetch_kernels(script, kernels)
-    lab = Lab.around(Path.cwd())  # it may lie in a system folder, such as /usr/src/app
+    lab = arena.lab  # it may lie in a system folder, such as /usr/src/app
     hidden = [*arena.private, *([lab.root] if lab.script.exists() else [])]
     policy = run_policy([arena.corpus.public, kernels], [folder, cache.folder], hidden, uses_cuda)
     offline = {"KERNELS_CACHE": str(kernels), "HF_HUB_OFFLINE": "1"}

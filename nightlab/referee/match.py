@@ -33,6 +33,7 @@ class Match:
         self.is_wanted, self._wants = False, wants
         self.tokens = self.warm_up_tokens = 0
         self.gpu_memory_mb = 0.0
+        self.has_compiled = False
         self.scoring_seconds = 0.0
         self.curve: list[tuple[float, float]] = []
         self._channel, self._arena, self._rules, self._seal = channel, arena, rules, seal
@@ -108,6 +109,7 @@ class Match:
         began = time.monotonic()
         self._channel.deadline = began + self._arena.settings.scoring_limit
         self.gpu_memory_mb = request.number("gpu_memory_mb")
+        self.has_compiled = bool(request.fields.get("has_compiled"))
         if not self.clock.started:
             self._seal()
         player = RemotePlayer(self._channel)

@@ -47,11 +47,13 @@ def share_lost(before: Sample, after: Sample) -> float:
 
 
 class Monitor:
-    def __init__(self, run: Child, clock: Clock, folders: Sequence[Path], settings: Settings) -> None:
+    def __init__(
+        self, run: Child, clock: Clock, folders: Sequence[Path], settings: Settings, cancelled: threading.Event | None
+    ) -> None:
         self.lost_seconds = 0.0  # of training
         self.paused_seconds = 0.0  # at any stage
         self.excess = ""  # why the run was ended
-        self._run, self._clock, self._folders = run, clock, folders
+        self._run, self._clock, self._folders, self._cancelled = run, clock, folders, cancelled
         self._most_memory = (settings.memory_limit or 0.9 * _machine_memory() / GB) * GB
         self._free = self._free_space()
         self._most_disk = min(settings.disk_limit * GB, 0.9 * self._free)
@@ -75,7 +77,7 @@ class Monitor:
                 processes = [] if is_last else psutil.Process(self._run.pid).children(recursive=True)
                 self._count_losses(_sample(processes))
                 self.excess = self.excess or self._memory_excess(processes) or self._disk_excess(processes)
-            if self.excess:
+            if self.excess or (self._cancelled and self._cancelled.is_set()):
                 self._run.end()
 
     def _count_losses(self, now: Sample) -> None:

@@ -28,6 +28,7 @@ class Outcome:
     warm_up_tokens: int = 0  # those of them before the clock
     val_bytes: int = 0
     peak_memory_mb: float = 0.0  # the GPU's on CUDA, else the process's
+    has_compiled: bool = False  # with torch.compile, by its own account; it only serves to plan time
     seed: int = 0
     lost_seconds: float = 0.0  # of training, to a suspend or to other programs
     protections: tuple[str, ...] = ()  # those of the sandbox that held

@@ -95,7 +95,8 @@ class RefereedSession(TrainingSession):
 
     def score(self, player: Player, batch_size: int, gpu_memory_mb: float, save: Saver) -> float:
         with _TALKING:
-            self.tell("score", batch_size=batch_size, gpu_memory_mb=gpu_memory_mb)
+            has_compiled = "torch._inductor.compile_fx" in sys.modules
+            self.tell("score", batch_size=batch_size, gpu_memory_mb=gpu_memory_mb, has_compiled=has_compiled)
             self._scorer = threading.get_ident()
         while (question := self._channel.receive()).kind != "scored":
             try:
@@ -135,7 +136,7 @@ class ManualSession(TrainingSession):
 
         script = Path(sys.argv[0])
         self._lab, self._script = lab, script.read_bytes() if script.is_file() else b""  # as it is before any edit
-        self._arena = open_arena(load_settings(lab.root))
+        self._arena = open_arena(load_settings(lab.root), lab)
         self._turn = take_turn(self._arena.device)  # held until the process ends
         self.rules = self._arena.rules()
         # Its own cache, since nothing here keeps a script from leaving weights in it.

@@ -7,12 +7,12 @@ const byId = new Map(runs.map((run) => [run.id, run])), numbered = overview.numb
 
 numbered.forEach((run, number) => (run.number = number));
 for (const number of overview.withinNoise) numbered[number].isWithinNoise = true;
-let incumbent;
+const keeps = [];
 runs.forEach((run, order) => {
   run.order = order;
   run.kind = run.number === undefined && run.status === "crash" ? "repaired" : run.status;
-  run.against = incumbent;
-  if (run.status === "keep") incumbent = run;
+  run.against = keeps.at(-1 - (run.behind ?? 0));
+  if (run.status === "keep") keeps.push(run);
 });
 
 const fixed = (score) => (score ? score.toFixed(6) : "–");
@@ -87,7 +87,7 @@ function keptChange(run, isOpen) {
   return details;
 }
 
-const table = { key: "order", direction: 1, hidden: new Set(overview.night ? ["repeat", "disturbed", "repaired"] : []) };
+const table = { key: "order", direction: 1, hidden: new Set(overview.night ? ["repeat", "disturbed", "overtaken", "repaired"] : []) };
 const search = find("#runs input"), rows = new Map();
 
 function rowOf(run) {

@@ -1,0 +1,1 @@
+"""Workers on Ray. Imported only when the settings ask for it."""
