@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -50,12 +50,19 @@ def local_ray(env: Mapping[str, str], **resources: int) -> Iterator[str]:
             yield (folder / "address").read_text()
 
 
+def without_api_server() -> AbstractContextManager[object]:
+    """With both the dashboard and the statistics off, it would still call the clouds' metadata addresses.
+
+    Ray has no switch for it. Should the method be renamed, this raises and nothing is started.
+    """
+    return mock.patch("ray._private.node.Node.start_api_server")
+
+
 def main(folder: str, resources: str) -> None:
     os.environ.pop("RAY_ADDRESS", None)
     import ray
 
-    # With both the dashboard and the statistics off, this server would still call the clouds' metadata addresses.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with without_api_server():
         counts = json.loads(resources)
         ray.init("local", include_dashboard=False, object_store_memory=STORE_BYTES, _temp_dir=folder, **counts)
     write_atomically(Path(folder, "address"), ray.get_runtime_context().gcs_address.encode())

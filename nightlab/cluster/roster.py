@@ -120,7 +120,7 @@ class Roster:
         if self._workers():
             return
         if not nodes and self._arena is None:
-            need = "a GPU" if self._kind == "cuda" else f"{self._amount} CPUs (worker_cores)"
+            need = "a GPU" if self._kind == "cuda" else f"enough CPUs ({self._amount}, by worker_cores)"
             raise LabError(f"The Ray cluster has no fitting worker: no node has {need}.")
         if nodes and all(node.refusal for node in nodes):
             reasons = (f"{node.name}: {node.refusal}" for node in nodes[:MOST_NAMED])
