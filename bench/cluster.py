@@ -18,6 +18,7 @@ from nightlab.errors import LabError, reporting_errors
 from nightlab.record.ledger import Ledger
 
 OVERNIGHT = 100  # runs of one worker
+HORIZONS = (17, 19, 25, 50, OVERNIGHT)  # tried in turn, since a long history is slow to simulate
 KNOBS = "```search\nlabel: {low: 1, high: 9999}\nother: {low: 1, high: 9999}\n```"
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -58,14 +59,16 @@ def throughput(workers: int = 16, seconds: float = 15, rounds: int = 4) -> None:
 
 def times_sooner(effects: list[float], noise: float, workers: int, nights: int, clash_share: float) -> float:
     """One worker's night, over the time at which the mean gain of many reaches that night's mean gain."""
-    seeds, horizon = range(FIRST_SEED, FIRST_SEED + nights), OVERNIGHT // 4
+    seeds = range(FIRST_SEED, FIRST_SEED + nights)
     alone = [keeps_in_time(World(effects, noise, OVERNIGHT), seed, 1) for seed in seeds]
-    together = [keeps_in_time(World(effects, noise, horizon), seed, workers, clash_share) for seed in seeds]
-    goal, gain = statistics.mean(sum(gain for _, gain in keeps) for keeps in alone), 0.0
-    for time, step in sorted(keep for keeps in together for keep in keeps):
-        if (gain := gain + step / nights) >= goal:
-            return OVERNIGHT / time
-    raise LabError(f"At noise {noise:g}, {workers} workers had not gained {goal:.4f} in the time of {horizon} runs.")
+    goal = statistics.mean(sum(gain for _, gain in keeps) for keeps in alone)
+    for horizon in HORIZONS:
+        together = (keeps_in_time(World(effects, noise, horizon), seed, workers, clash_share) for seed in seeds)
+        gain = 0.0
+        for time, step in sorted(keep for keeps in together for keep in keeps):
+            if (gain := gain + step / nights) >= goal:
+                return OVERNIGHT / time
+    raise LabError(f"At noise {noise:g}, {workers} workers had not gained {goal:.4f} in the time of a night.")
 
 
 @app.command()

@@ -12,6 +12,8 @@ from unittest import mock
 from nightlab.cluster.head import LEAN, LOOPBACK, QUIET, new_token, without_api_server
 from nightlab.process import passing_folder
 
+WATCHFUL = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}  # a dead node is soon seen
+
 
 @dataclass(frozen=True)
 class Node:
@@ -45,7 +47,7 @@ def open_cluster(folder: Path) -> Iterator[Cluster]:
             from ray.cluster_utils import Cluster as Nodes
 
             with without_api_server():
-                head = {"num_cpus": 0, "no_monitor": True, "include_log_monitor": False}
+                head = {"num_cpus": 0, "no_monitor": True, "include_log_monitor": False, "_system_config": WATCHFUL}
                 nodes = Nodes(initialize_head=True, head_node_args=head)
         try:
             yield Cluster(nodes.address, token, folder, nodes)

@@ -165,6 +165,7 @@ def test_a_local_start_shares_out_the_cores_listens_on_loopback_and_leaves_nothi
 
         wait_until(is_busy)
         family = [driver := psutil.Process(night.pid), *driver.children(recursive=True)]
+        family = [each for each in family if each.status() != psutil.STATUS_ZOMBIE]
         scripts = [each for each in family if each.cmdline()[1:] == ["-u", "train.py"]]
         assert sorted(each.cpu_affinity() for each in scripts) == [[0], [1]]
         sockets = [each for process in family for each in process.net_connections("inet")]

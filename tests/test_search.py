@@ -171,7 +171,7 @@ def test_a_crash_in_new_code_is_not_blamed_on_the_knobs():
     night = Night([RATE], lambda knobs: None if "offset" in knobs else bowl(knobs))
     night.edit(offset=0, rate=0.01)
     night.trials.append(Trial("no edit", "crash", "", None, "", SCRIPT.decode()))
-    history = Reader().read(night.brief, {"rate": 0.5}, [])
+    history = Reader().read(night.brief, {"rate": 0.5})
     assert (history.crashes, history.tried) == ([], {(0.5,), (0.01,)})
 
 
@@ -208,7 +208,7 @@ def test_a_long_history_is_read_once_and_modelled_in_part():
         night.edit(offset=None if index % 3 else 1, rate=night.random.random(), decay=night.random.random())
     for _ in range(2):
         night.propose(read_script=lambda key: reads.append(key) or key.encode())
-    history = Reader().read(night.brief, {"rate": 0.5, "decay": 0.1}, [])
+    history = Reader().read(night.brief, {"rate": 0.5, "decay": 0.1})
     assert len(reads) == len(history.tried) == 2001
     assert MOST_MODELLED / 2 < len(history.runs) <= 2 * MOST_MODELLED + 1
     assert MOST_CRASHES / 2 < len(history.crashes) <= MOST_CRASHES

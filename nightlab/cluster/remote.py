@@ -21,8 +21,10 @@ from nightlab.text import last_lines, one_line
 from nightlab.workers.worker import Job, Lost
 
 SILENCE_SECONDS = 60  # a station speaks each second
+# As it ends a worker, Ray would kill the run's warden, and with it the only thing that ends all of the run.
+SPARE_CHILDREN = {"RAY_kill_child_processes_on_worker_exit": "0"}
 # Ray must never start a worker again by itself, or a run could be made twice.
-STATION: Any = ray.remote(max_restarts=0, max_task_retries=0)(Station)
+STATION: Any = ray.remote(max_restarts=0, max_task_retries=0, runtime_env={"env_vars": SPARE_CHILDREN})(Station)
 
 
 class Unfit(Lost):

@@ -143,7 +143,7 @@ class Desk:
         brief = brief_of(night, self._program.read(), crashed, answers)
         base = night.git.read(crashed.parent) if crashed else brief.script
         brief = replace(brief, guesses=self._search.guesses(brief), rivals=rivals)
-        self._requests.append(Request(self._agent, brief, self._call(), base, crashed, self._wanted() == 1))
+        self._requests.append(Request(self._agent, brief, self._call(), base, crashed, not self._requests))
         self._requests[-1].answer.add_done_callback(lambda _: night.crew.wake())
 
     def _call(self) -> Call:
@@ -205,7 +205,7 @@ class Desk:
     def _fail(self, request: Request, error: BaseException) -> None:
         self._requests.remove(request)
         if isinstance(error, Finished):
-            if request.is_alone:
+            if request.is_alone and not self._requests:
                 note(f"{self._agent.name} stops: {error}")
                 self._is_finished = True
             else:  # the money may only be held for other requests

@@ -13,7 +13,7 @@ class Request:
     def __init__(
         self, agent: Agent, brief: Brief, call: Call, base: bytes, crashed: Run | None, is_alone: bool
     ) -> None:
-        self.is_alone = is_alone  # no other request is open beside it
+        self.is_alone = is_alone  # no other request was open when it was made
         self.base = base  # the incumbent that the edit will change
         self.brief, self.crashed, self.asked = brief, crashed, time.monotonic()
         self.answer: Future[Proposal] = Future()

@@ -58,6 +58,8 @@ class Monitor:
         self._free = self._free_space()
         self._most_disk = min(settings.disk_limit * GB, 0.9 * self._free)
         self._began = time.time()
+        self._pids: list[int] = []
+        self._family: list[psutil.Process] = []
         self._done, self._thread = threading.Event(), threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Self:
@@ -74,11 +76,17 @@ class Monitor:
         while not is_last:
             is_last = self._done.wait(TICK)
             with contextlib.suppress(psutil.Error, OSError):  # a process ended as we looked
-                processes = [] if is_last else psutil.Process(self._run.pid).children(recursive=True)
+                processes = [] if is_last else self._processes()
                 self._count_losses(_sample(processes))
                 self.excess = self.excess or self._memory_excess(processes) or self._disk_excess(processes)
             if self.excess or (self._cancelled and self._cancelled.is_set()):
                 self._run.end()
+
+    def _processes(self) -> list[psutil.Process]:
+        """Finding them reads every process on the machine, so it is done only when one has come or gone."""
+        if (pids := psutil.pids()) != self._pids:
+            self._pids, self._family = pids, psutil.Process(self._run.pid).children(recursive=True)
+        return self._family
 
     def _count_losses(self, now: Sample) -> None:
         before, self._last = self._last, now
