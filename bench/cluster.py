@@ -72,7 +72,7 @@ def times_sooner(effects: list[float], noise: float, workers: int, nights: int, 
 
 
 @app.command()
-def sooner(log: Path, workers: int = 8, nights: int = 200, clash_share: float = 0) -> None:
+def sooner(log: Path, workers: int = 8, nights: int = 1000, clash_share: float = 0) -> None:
     """LOG is the results.tsv that the edits' effects are drawn from."""
     effects = read_effects(log)
     met = [
