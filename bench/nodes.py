@@ -48,7 +48,7 @@ def open_cluster(folder: Path) -> Iterator[Cluster]:
 
             with without_api_server():
                 head = {"num_cpus": 0, "no_monitor": True, "include_log_monitor": False, "_system_config": WATCHFUL}
-                nodes = Nodes(initialize_head=True, head_node_args=head)
+                nodes: Any = Nodes(initialize_head=True, head_node_args=head)
         try:
             yield Cluster(nodes.address, token, folder, nodes)
         finally:
