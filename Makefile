@@ -10,16 +10,18 @@ run: .venv/.installed
 test: .venv/.installed-dev browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
 # Needs a CUDA device.
 test-gpu: .venv/.installed-dev
 	$(if $(REFERENCE),,$(error Name a script to race against: make test-gpu REFERENCE=path/to/train.py))
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python -m bench.gpu $(REFERENCE)
+	$(BIN)/python -m bench.learner docs full
 
-# For the report's tests.
+# For the tests of the report and of the learner's page.
 browser: .venv/.installed-dev
 	command -v chromium \
 	  || { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium; } \

@@ -66,7 +66,7 @@ def forgetting(subjects: Path, folder: Path, *flags: str) -> bool:
 
 
 def pool(subjects: Path, folder: Path) -> bool:
-    """Each size in turn, twice. Every expert has been on the device and on the disk before the clock starts."""
+    """Each size in turn, twice. The trial slot has gone round the pool before the clock starts."""
     runs: dict[int, list[dict[str, float]]] = {SMALL.founders: [], 10 * SMALL.founders: []}
     for size in 2 * list(runs):
         runs[size].append(

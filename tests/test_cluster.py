@@ -12,10 +12,23 @@ from pathlib import Path
 
 import psutil
 import pytest
-from conftest import SCRIPT, agent_doing, git, nightlab, rows, setting, started, wait_until
+from conftest import (
+    SCRIPT,
+    agent_doing,
+    arena_with,
+    documents,
+    git,
+    nightlab,
+    rows,
+    setting,
+    started,
+    wait_until,
+    write_shards,
+)
 
 from bench.labs import TAG, disagreements
 from bench.nodes import open_cluster
+from nightlab.cluster.shipping import held_out_piece
 from nightlab.lab import Lab
 from nightlab.record.ledger import Ledger
 from nightlab.record.live import read_live
@@ -180,3 +193,11 @@ def test_a_local_start_shares_out_the_cores_listens_on_loopback_and_leaves_nothi
     with Ledger(Lab(lab).ledger) as ledger:
         assert len(ledger.under_way(TAG)) == 2
         assert ledger.night(TAG).fingerprint["device"].endswith(", 1 cores)")
+
+
+def test_a_worker_is_sent_all_the_text_that_the_driver_would_score(tmp_path):
+    data = write_shards(tmp_path / "data", documents(50), documents(1500, seed=1))
+    arena, sent = arena_with(data=str(data), vocabulary="bytes"), b""
+    while piece := held_out_piece(arena, "val", len(sent) // 2):
+        sent += piece
+    assert sent == arena.corpus.held_out("val", 4 * 131_072).tobytes() and len(sent) > 2 * 200_000

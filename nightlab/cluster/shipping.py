@@ -76,7 +76,7 @@ def public_piece(corpus: Corpus, name: str, start: int) -> bytes:
 
 
 def held_out_piece(arena: Arena, split: Split, start: int) -> bytes:
-    return _scored(arena.corpus, split, arena.device.profile.scored_tokens)[start:][:SECRET_PIECE_TOKENS].tobytes()
+    return _scored(arena.corpus, split, arena.scored_tokens)[start:][:SECRET_PIECE_TOKENS].tobytes()
 
 
 @functools.lru_cache(maxsize=2)

@@ -9,6 +9,7 @@ from nightlab.errors import LabError
 from nightlab.lab import Lab
 from nightlab.night.audit import FEWEST_SEEDS, SEEDS, audit, audit_seconds
 from nightlab.night.background import staying_awake
+from nightlab.night.hiring import open_crew
 from nightlab.night.loop import run_night
 from nightlab.night.morning import Reporter
 from nightlab.night.night import Night, open_night
@@ -19,7 +20,6 @@ from nightlab.record.ledger import Audit, Ledger
 from nightlab.record.live import Broadcast
 from nightlab.settings import Settings
 from nightlab.text import note, say
-from nightlab.workers.hiring import open_crew
 
 
 def run(

@@ -15,6 +15,7 @@ from nightlab.errors import LabError
 from nightlab.lab import Lab
 from nightlab.night.belief import wants_repeat
 from nightlab.night.evidence import history, with_belief, with_outcome
+from nightlab.night.hiring import is_on_ray, open_crew
 from nightlab.night.models import model_folder, remove_surpassed
 from nightlab.night.morning import Reporter
 from nightlab.night.opening import Opening, branch_of, check_tag, choose_opening, incumbent_of, usual_device
@@ -30,7 +31,6 @@ from nightlab.referee.judge import Keeper
 from nightlab.settings import Settings
 from nightlab.text import note, one_line
 from nightlab.workers.crew import Crew, Result
-from nightlab.workers.hiring import is_on_ray, open_crew
 from nightlab.workers.worker import Job
 
 CRASHES_BEFORE_A_CHECK = 10

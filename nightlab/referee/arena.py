@@ -42,6 +42,11 @@ class Arena:
         return self.settings.context or self.device.profile.context
 
     @property
+    def scored_tokens(self) -> int:
+        """Four times as many bytes cover about the same text as a BPE's tokens."""
+        return self.device.profile.scored_tokens * (4 if self.settings.vocabulary == "bytes" else 1)
+
+    @property
     def environment(self) -> dict[str, str]:
         """Set for each run. A script that looks for a GPU by itself must find only the chosen device."""
         return {} if self.device.kind == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
@@ -87,9 +92,8 @@ class Arena:
         return Rules(self.context, self.settings.budget, self.device.kind, seed, str(self.corpus.public))
 
     def exam(self) -> Exam:
-        scale = 4 if self.settings.vocabulary == "bytes" else 1  # about as much text as a BPE's tokens cover
         return Exam(
-            self.corpus.held_out(self.split, scale * self.device.profile.scored_tokens),
+            self.corpus.held_out(self.split, self.scored_tokens),
             BytePairTokenizer.load(self.corpus.public).token_bytes(),
             unigram_counts(self.corpus.public),
             self.context,
