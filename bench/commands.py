@@ -151,7 +151,10 @@ def main(names: list[str]) -> bool:
     for name in names or parts:
         for (what, seconds, memory), (_, later, more) in zip(*(measure(parts[name], n) for n in (1, 10)), strict=True):
             fits = later <= MOST_GROWTH * max(seconds, 0.01) and more <= MOST_GROWTH * memory
-            print(f"| {what} | {seconds:.2f} | {later:.2f} | {memory:.0f} | {more:.0f} |{'' if fits else ' MISSED'}", flush=True)
+            print(
+                f"| {what} | {seconds:.2f} | {later:.2f} | {memory:.0f} | {more:.0f} |{'' if fits else ' MISSED'}",
+                flush=True,
+            )
             is_met &= fits
     return is_met
 

@@ -162,3 +162,15 @@ def test_effects_are_measured_from_the_incumbent_of_the_time(tmp_path):
     rows = ["val_bpb\tstatus", "1.0\tkeep", "1.5\tdiscard", "0.0\tcrash", "0.75\tkeep", "1.0\tdiscard"]
     (tmp_path / "results.tsv").write_text("\n".join(rows))
     assert read_effects(tmp_path / "results.tsv") == [0.5, -0.25, 0.25]
+
+
+@pytest.mark.parametrize("is_repeated_when_asked", [True, False])
+@pytest.mark.parametrize("noise", [0, 0.002])
+def test_a_string_of_bad_edits_that_score_alike_gets_no_bad_edit_kept(noise, is_repeated_when_asked):
+    dice = random.Random(1)
+    history = repeats(*(dice.gauss(1.5, noise) for _ in range(3)))
+    for score in [1.5 + 0.3 * dice.random() for _ in range(10)] + [1.9 - 0.002 * (run % 4) for run in range(30)]:
+        history.append(Observation(dice.gauss(score, noise), "discard"))
+        while is_repeated_when_asked and wants_repeat(history):
+            history += repeats(dice.gauss(1.5, noise))
+        assert decide(history, 1.6, 0, PRICE).status == "discard"

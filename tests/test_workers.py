@@ -1,7 +1,9 @@
 """The loop with many workers, whose order of finishing the tests choose. test_cluster.py has real ones."""
 
+import itertools
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -168,12 +170,12 @@ def test_an_agent_gets_a_request_for_each_worker_and_max_cost_holds(lab, tmp_pat
         assert label == -1 or together.wait(30)
         return Say(block("LABEL = 0", f"LABEL = {label}") + f"Change: label {label}", (2000, 100))
 
-    prices = {"input_price": 10, "output_price": 1, "max_cost": 0.3}
+    prices = {"input_price": 10, "output_price": 1, "max_cost": 0.9}
     with mock_chat(tmp_path, reply), night_of(lab, 4, agent="chat", budget=60, **prices) as night:
         run_night(night, None, float("inf"))
         made = [run for run in night.runs if run.proposer == "chat"]
         assert len(made) == len(prompts) - 1 > 8
-        assert len(made) * 0.0201 <= night.ledger.spent(TAG) <= 0.3
+        assert len(made) * 0.0201 <= night.ledger.spent(TAG) <= 0.9
     assert any("rank 3 different ideas" in prompt for prompt in prompts)
 
 
@@ -236,3 +238,67 @@ def test_simulated_workers_gain_faster_and_keep_only_what_helps():
     one, many = ([keep for seed in range(10) for keep in keeps_in_time(world, seed, count)] for count in (1, 8))
     assert len(many) > 3 * len(one) > 0
     assert all(gain > 0 for _, gain in many)
+
+
+def test_a_broken_worker_is_retired_and_the_night_goes_on(lab):
+    with night_of(lab, 2) as night:
+        run_night(night, 1, 1e6)
+        sound, broken = night.workers
+        sound.judge = lambda job, judge=sound.judge: (time.sleep(0.5 * (night.crew.size > 1)), judge(job))[1]
+        broken.judge = lambda job: Outcome("crash", reason="CUDA error: uncorrectable ECC error", total_seconds=1)
+        run_night(night, 12, 1e6)
+        assert night.crew.size == 1 and len(rows(lab)) == 13
+        assert sum(run.val_bpb is None and run.total_seconds > 0 for run in night.runs) == 2
+
+
+def test_a_winner_that_waits_outlasts_another_keep_on_its_line(lab):
+    gates = {}
+    with night_of(lab, 3, gates, agent="cmd:false") as night:
+        race(night, gates, ("label 5", "LABEL = 0", "LABEL = 5"), STRONGER)
+        night.start(edit(night, "label 1", "LABEL = 0", "LABEL = 1"))
+        assert night.finish().status == "keep"
+        run_night(night, 2, 1e6)
+        assert b"LABEL = 5" in night.script and b"STRENGTH = 0.7" in night.script
+
+
+def test_lines_that_have_moved_are_not_merged_by_their_numbers(tmp_path):
+    base, ours, theirs = b"a=0\nb=0\nc=0\nd=0\n", b"import x\na=0\nb=0\nc=0\n", b"a=0\nb=0\nc=9\nd=0\n"
+    assert Repository(tmp_path).merge(base, ours, theirs, True) == b"import x\n" + theirs
+
+
+def test_no_seed_comes_twice_when_runs_end_out_of_order_and_the_night_resumes(lab):
+    with night_of(lab, 3, seed=100) as night, night.crew.cancelling():
+        for each in night.workers:
+            each.judge = lambda job, judge=each.judge: (job.seed == 102 or job.cancelled.wait(9), judge(job))[1]
+        for _ in range(3):
+            night.start_repeat()
+        wait_until(lambda: night.collect(""))
+    with night_of(lab, 3, seed=100) as night:
+        run_night(night, 1, 1e6)
+        assert min(job.seed for worker in night.workers for job in worker.jobs) == 103
+
+
+def test_an_audit_that_meets_its_deadline_reports_the_pairs_that_ended(lab):
+    with night_of(lab, 2, gates := {}) as night:
+        race(night, gates, ("label -5", "LABEL = 0", "LABEL = -5"), STRONGER)
+        count = itertools.count()
+        for each in night.workers:
+            each.judge = lambda job, judge=each.judge: (next(count) < 5 or job.cancelled.wait(9), judge(job))[1]
+        result = audit(night.runs, night.git, night.crew, night.broadcast, 3, time.monotonic() + 2)
+    assert (result.baseline, result.best) == ([1.5] * 2, [1.3] * 2)
+
+
+def test_open_requests_never_hold_most_of_the_money(lab, tmp_path):
+    asked, held = [], []
+
+    def reply(request):
+        asked.append(number := len(asked))
+        if number:
+            time.sleep(0.5)
+            held.append(night.ledger.spent(TAG))
+        return Say(block("LABEL = 0", f"LABEL = {-number}") + f"Change: label {-number}", (20, 10))
+
+    prices = {"input_price": 10, "output_price": 1, "max_cost": 0.6}
+    with mock_chat(tmp_path, reply), night_of(lab, 8, agent="chat", budget=60, **prices) as night:
+        run_night(night, 8, 1e6)
+    assert 0.06 < max(held) <= 0.16 and len(rows(lab)) == 9

@@ -171,7 +171,8 @@ class Roster:
         self._crew.private |= {cache}
         worker.prepare(arena, self._lab)
         node.setbacks = 0
-        self._crew.serve(worker)
+        if self._crew.serve(worker):
+            self._is_closing.wait()  # it keeps its broken device, or Ray would give that to the next worker
         if worker.failure:
             raise worker.failure
 
@@ -179,8 +180,13 @@ class Roster:
         node.setbacks += 1
         if self._is_closing.is_set() or node.refusal:
             return
-        if isinstance(loss, Unfit) or (self._arena is None and node.setbacks >= MOST_SETBACKS * node.room):
+        is_hopeless = node.setbacks >= MOST_SETBACKS * min(node.room, self._most)
+        if isinstance(loss, Unfit) or (self._arena is None and is_hopeless):
             node.refusal = str(loss)
             note(f"Node {node.name} gets no more workers. {loss}")
-        elif node.setbacks >= MOST_SETBACKS * node.room:
+            return
+        if self._arena is None:
+            note(f"A worker on {node.name} did not start, and is tried again. {loss}")
+        node.software = ask_software(node.id)
+        if is_hopeless:
             node.rests_until = time.monotonic() + REST_SECONDS

@@ -47,12 +47,10 @@ def audit(
     scores: dict[str, list[float]] = {name: [] for name in sides}
     to_start, started, longest, began = [*sides] * seeds, 0, 0.0, time.monotonic()
     with crew.cancelling():
-        while sum(map(len, scores.values())) < len(to_start):
-            if time.monotonic() > deadline:
-                raise LabError("The audit did not fit in the hours.")
+        while sum(map(len, scores.values())) < len(to_start) and time.monotonic() < deadline:
             if crew.idle and started < len(to_start):
                 is_optional = started % 2 == 0 and started >= 2 * FEWEST_SEEDS
-                if is_optional and time.monotonic() + 1.1 * longest * (1 if crew.idle > 1 else 2) > deadline:
+                if is_optional and time.monotonic() + 1.1 * longest * (1 if crew.size > 1 else 2) > deadline:
                     del to_start[started:]
                     continue
                 name, started = to_start[started], started + 1
@@ -62,6 +60,9 @@ def audit(
             if result := crew.wait(min(1, deadline - time.monotonic())):
                 name, longest = result.job.description, max(longest, result.outcome.total_seconds)
                 note(result.disturbance or _take_score(name, sides[name], result.outcome, scores[name]))
+    if (pairs := min(map(len, scores.values()))) < FEWEST_SEEDS:
+        raise LabError("The audit did not fit in the hours.")
+    scores = {name: each[:pairs] for name, each in scores.items()}
     gain, margin = difference(scores["baseline"], scores["best"])
     seconds = time.monotonic() - began
     return Audit(sides["best"].commit, scores["baseline"], scores["best"], gain, margin, runs[-1].gain, seconds)

@@ -25,6 +25,7 @@ REPEAT_EVERY = 100  # so that the window always holds a repeat
 SURPRISE = 3.0  # noises from the level, past which a repeat is itself repeated
 MAX_REPEATS_IN_A_ROW = 4
 DOUBTED_NOISE, ENOUGH_REPEATS = 5, 6  # times the spread of the repeats; and how many of them settle it
+CREDIBLE = 20  # spreads of the repeats, above the incumbent's worst run
 WILD = 1.0  # bpb; the spread of runs that blow up
 
 
@@ -180,17 +181,30 @@ def wants_repeat(history: Sequence[Observation], under_way: int = 0) -> bool:
         return True
     if last.kind == "repeat":
         return abs(last.val_bpb - belief.level) > SURPRISE * belief.noise
-    if all(run.kind == "discard" for run in history[-DRY_SPELL:]):
+    if all(run.kind == "discard" for run in history[-DRY_SPELL:]) or belief.level > highest_credible(history):
         return True
     return all(run.kind != "repeat" for run in history[-REPEAT_EVERY:])
 
 
+def highest_credible(history: Sequence[Observation]) -> float:
+    """Bad edits that score alike look like a machine that has slowed. Only the incumbent's own runs can show that."""
+    own = [run for run in history if run.kind != "discard"]
+    since = max((index for index, run in enumerate(own) if run.kind == "keep"), default=0)
+    count, spread = _spread_of_repeats(history)
+    return max(run.val_bpb for run in own[since:]) + CREDIBLE * spread if count > 1 else math.inf
+
+
 def _is_noise_in_doubt(history: Sequence[Observation], noise: float) -> bool:
     """Large effects can pass for noise, and only repeats tell the two apart."""
+    count, spread = _spread_of_repeats(history)
+    return 0 < count < ENOUGH_REPEATS and noise > DOUBTED_NOISE * spread
+
+
+def _spread_of_repeats(history: Sequence[Observation]) -> tuple[int, float]:
+    """How many it rests on, and the spread."""
     own = (run for run in history[-WINDOW:] if run.kind != "discard")
     gaps = [after.val_bpb - before.val_bpb for before, after in pairwise(own) if after.kind == "repeat"]
-    spread = math.hypot(*gaps) / math.sqrt(2 * len(gaps) or 1)
-    return 0 < len(gaps) < ENOUGH_REPEATS and noise > DOUBTED_NOISE * max(spread, 1e-5)
+    return len(gaps), max(math.hypot(*gaps) / math.sqrt(2 * len(gaps) or 1), 1e-5)
 
 
 def odds_of_gain(belief: Belief, val_bpb: float, least: float) -> tuple[float, float]:

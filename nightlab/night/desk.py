@@ -1,6 +1,7 @@
 """Has the next edit ready when a worker is: asks the agent ahead, and lets `search` fill in."""
 
 import math
+import threading
 import time
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from nightlab.text import note, one_line
 FILLING_IN = "search, filling in"
 MAX_REPAIRS = 2
 MOST_REQUESTS = 64  # open at a time
+HELD_SHARE = 0.25  # of the money that is left, for all open requests together
 LONGEST_PAUSE, LONGEST_QUOTA_WAIT = 300, 3600  # seconds
 SHORT_WAIT = 10  # seconds; no run is put in to fill less
 WASTED_EDITS = 3  # in a row, before the agent is treated as down
@@ -32,6 +34,7 @@ class Desk:
         self._agent = agent = make_agent(night.arena.settings, workshop_of(night))
         self._search = agent if isinstance(agent, SearchAgent) else SearchAgent(night.arena.settings.seed)
         self._requests: list[Request] = []  # oldest first, answered or not
+        self._held: dict[threading.Event, float] = {}  # dollars, for each call that has not ended
         self._crashed: list[Run] = []
         self._failures, self._wasted, self._retry_at, self._complaint = 0, 0, 0.0, ""
         self._failed_at, self._idle_since = -math.inf, math.inf
@@ -127,6 +130,8 @@ class Desk:
                 raise
             self._is_finished = True
             return str(error)
+        finally:
+            self._held.clear()
 
     def _wanted(self) -> int:
         """A request for each idle worker, and for each that will end a run while the agent thinks."""
@@ -143,21 +148,33 @@ class Desk:
         brief = brief_of(night, self._program.read(), crashed, answers)
         base = night.git.read(crashed.parent) if crashed else brief.script
         brief = replace(brief, guesses=self._search.guesses(brief), rivals=rivals)
-        self._requests.append(Request(self._agent, brief, self._call(), base, crashed, not self._requests))
-        self._requests[-1].answer.add_done_callback(lambda _: night.crew.wake())
+        call = self._call(is_extra=bool(self._requests))
+        self._requests.append(request := Request(self._agent, brief, call, base, crashed, not self._requests))
+        request.answer.add_done_callback(lambda _: self._held.pop(call.dropped, None))
+        request.answer.add_done_callback(lambda _: night.crew.wake())
 
-    def _call(self) -> Call:
+    def _call(self, is_extra: bool = False) -> Call:
+        """A request that is dropped costs its worst case, so those beyond the first get only a share of the money."""
         ledger, tag, most = self._night.ledger, self._night.tag, self._night.arena.settings.max_cost
 
         def left() -> float:
             return (most or math.inf) - ledger.spent(tag)
 
-        return Call(left(), lambda dollars: ledger.charge(tag, dollars), left=left)
+        def share() -> float:
+            held = sum(list(self._held.values()))
+            return HELD_SHARE * (left() + held) - held
+
+        def charge(dollars: float) -> None:
+            ledger.charge(tag, dollars)
+            self._held[call.dropped] = self._held.get(call.dropped, 0) + dollars
+
+        call = Call(left(), charge, left=share if is_extra else left)
+        return call
 
     def _unfinished(self) -> Edit | None:
         while self._night.waiting:
             waiting = self._night.waiting.popleft()
-            if edit := self._carried_over(waiting):
+            if edit := self._carried_over(waiting, insist=True):  # it may be a winner, and is measured in any case
                 return edit
             self._night.ledger.drop(waiting)
         return None
@@ -185,10 +202,10 @@ class Desk:
             edit = replace(edit, description=description, repairs=crashed.id)
         return self._carried_over(edit)
 
-    def _carried_over(self, edit: Edit) -> Edit | None:
+    def _carried_over(self, edit: Edit, insist: bool = False) -> Edit | None:
         """The same change, made to the incumbent as it is now."""
         incumbent = self._night.script
-        merged = self._night.git.merge(edit.base, incumbent, edit.script)
+        merged = self._night.git.merge(edit.base, incumbent, edit.script, insist)
         if merged is None:
             note(f"'{one_line(edit.description, 80)}' clashes with what has been kept since, and is dropped.")
         return None if merged is None else replace(edit, script=merged, base=incumbent)

@@ -17,11 +17,11 @@ def run_night(night: Night, experiments: int | None, seconds: float) -> bool:
     with closing(Desk(night, experiments, deadline)) as desk, staying_awake(), night.crew.cancelling():
         night.publish()
         while True:
-            desk.tend()
             left = math.inf  # the first baseline is always seen through
             if night.runs:
                 left = deadline - time.monotonic() - time_for_audit(night.runs, night.crew.size, seconds)
-            has_time = left > night.seconds_for_a_run
+            if has_time := left > night.seconds_for_a_run:
+                desk.tend()
             if has_time and night.crew.idle and _start_next(night, desk, may_repeat=experiments != 0):
                 continue
             if left <= 0 or not (has_time or night.running):

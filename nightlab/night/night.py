@@ -58,7 +58,8 @@ class Night:
         self.running: dict[Job, Started] = {}
         self.waiting = deque(ledger.under_way(self.tag))  # to run again: interrupted, or overtaken by a keep
         self.reporter, self.broadcast = Reporter(lab, git, ledger, self.tag), Broadcast(lab, self.tag, crew.training)
-        self._count = itertools.count(len(self.runs))
+        counts = (ledger.outcome(run).get("handed_out") for run in reversed(self.runs))
+        self._handed_out: int = next(filter(None, counts), 0)  # so that no seed comes twice
 
     @property
     def incumbent(self) -> Run:
@@ -150,7 +151,8 @@ class Night:
         self.reporter.update()
 
     def _hand_out(self, run: Run, edit: Edit | None, added_lines: int) -> None:
-        number, seed = next(self._count), self.arena.settings.seed
+        number, seed = self._handed_out, self.arena.settings.seed
+        self._handed_out += 1
         started = Started(run, edit, self._keeps(), added_lines, self.lab.incoming / str(number))
         keeper = Keeper(partial(self._may_be_kept, started), partial(_hold, started.weights))
         seed = None if seed is None else (seed + number) % 2**32
@@ -253,7 +255,7 @@ class Night:
     def _add(self, run: Run, result: Result | None, settles: Edit | None = None) -> Run:
         run = with_belief(with_outcome(run, result.outcome, self.runs) if result else run, self.runs)
         run = replace(run, verdict=one_line(run.verdict, 600), finished=time.time())
-        told = asdict(result.outcome) | {"worker": result.worker} if result else {}
+        told = asdict(result.outcome) | {"worker": result.worker, "handed_out": self._handed_out} if result else {}
         heading = self._heading(run, result.worker) if result and result.worker else ""
         run = self.ledger.add(self._record, replace(run, workers=max(1, self.crew.size)), told, settles)
         self.runs.append(run)

@@ -80,7 +80,10 @@ def choose_opening(
     if last and continues:
         best = incumbent_of(runs).commit
         return Opening(record, best, f"starts from {best[:7]}, the best of night {last.tag}")
-    return Opening(record, head, f"starts from {head[:7]} (HEAD)")
+    why, latest = f"starts from {head[:7]} (HEAD)", next(iter(nights.values()), None)
+    if latest and (changed := [name for name, was in latest.fingerprint.items() if arena.fingerprint[name] != was]):
+        why += f", and can't be compared with night {latest.tag}, which had another {' and '.join(changed)}"
+    return Opening(record, head, why)
 
 
 def _has_branch(git: Repository, tag: str) -> bool:

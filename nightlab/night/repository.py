@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+from difflib import SequenceMatcher
 from functools import lru_cache
 from pathlib import Path
 
@@ -32,7 +33,8 @@ def restore_command(commit: str) -> str:
 def _merge_by_line(base: bytes, ours: bytes, theirs: bytes, insist: bool) -> bytes | None:
     """To git, changes to neighbouring lines clash, and knobs are neighbours."""
     versions = [each.splitlines(keepends=True) for each in (base, ours, theirs)]
-    if len(set(map(len, versions))) > 1:
+    changes = (SequenceMatcher(None, versions[0], each, autojunk=False).get_opcodes() for each in versions[1:])
+    if any(change[1:3] != change[3:] for each in changes for change in each):  # a line has moved
         return None
     lines = list(zip(*versions, strict=True))
     if not insist and any(len(set(line)) == 3 for line in lines):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import hypot
 from typing import Literal
 
-from nightlab.night.belief import Observation, believe, check_score, odds_of_gain
+from nightlab.night.belief import Observation, believe, check_score, highest_credible, odds_of_gain
 
 CREEP = 2.0  # noises above the night's lowest level, past which nothing is a tie
 
@@ -40,6 +40,8 @@ def decide(history: Sequence[Observation], val_bpb: float, added_lines: int, lin
     price = f" above the {cost:.6f} charged for {_lines(added_lines)} more" if cost else ""
     chance, needed = odds_of_gain(belief, val_bpb, cost) if change < 0 else (0.0, 1.0)
     odds = f"the chance of a real gain{price} is {chance:.0%}, where {needed:.0%} is needed"
+    if chance > needed and val_bpb > highest_credible(history):
+        return Verdict("discard", f"Far above every run of the incumbent itself: {scores}.")
     if chance > needed:
         return Verdict("keep", f"Lower: {scores}, and {odds}.")
     if added_lines < 0 and change <= hypot(belief.noise, belief.level_sd):

@@ -2,10 +2,11 @@
 
 import queue
 import statistics
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from nightlab.workers.worker import Job, Lost, Worker
 
 RERUNS = 2
 TOLERATED_SHARE, TOLERATED_SECONDS = 0.05, 0.5  # of training, lost beyond what is usual on that worker
+SUSPICIOUS_FAILURES = 3  # in a row on one worker, before it is checked
 MOST_LOSSES = 3  # of workers under one script, before the script is blamed
 
 
@@ -37,6 +39,8 @@ class Crew:
         self._news: queue.SimpleQueue[Result | Exception | None] = queue.SimpleQueue()
         self._owed: set[Job] = set()
         self._losses: Counter[Job] = Counter()
+        self._sound_script: bytes | None = None  # the latest to score
+        self._retiring = threading.Lock()
 
     @property
     def size(self) -> int:
@@ -92,14 +96,23 @@ class Crew:
     def fail(self, error: Exception) -> None:
         self._news.put(error)
 
-    def serve(self, worker: Worker) -> None:
-        """Gives the worker jobs until it is lost or the crew is dismissed."""
+    def serve(self, worker: Worker) -> bool:
+        """Gives the worker jobs until it is lost or broken, or the crew is dismissed. Says whether it is broken."""
         shares_lost = deque([0.0, 0.0], maxlen=5)  # a machine that is always busy soon becomes the usual
+        failures = 0  # in a row
         self._workers.append(worker)
         self.wake()
         try:
             while job := self._jobs.get():
-                self._measure(job, worker, shares_lost)
+                if (outcome := self._measure(job, worker, shares_lost)) is None:
+                    continue
+                failures = 0 if outcome.status == "ok" else failures + 1
+                if failures == 0:
+                    self._sound_script = job.script
+                elif failures % SUSPICIOUS_FAILURES == 0 and self._retires(worker, job):
+                    self._jobs.put(job)
+                    return True
+                self._news.put(Result(job, outcome, worker.name))
             self.dismiss()  # the next worker
         except Lost as loss:
             assert job
@@ -107,21 +120,35 @@ class Crew:
         except Exception as error:
             self.fail(error)
         finally:
-            self._workers.remove(worker)
+            with suppress(ValueError):
+                self._workers.remove(worker)
+        return False
 
-    def _measure(self, job: Job, worker: Worker, shares_lost: deque[float]) -> None:
+    def _measure(self, job: Job, worker: Worker, shares_lost: deque[float]) -> Outcome | None:
         for rerun in range(RERUNS + 1):
             if job.cancelled.is_set():
-                return
+                break
             usual, outcome = statistics.median_high(shares_lost), worker.judge(job)
             if outcome.training_seconds:
                 shares_lost.append(min(1, outcome.lost_seconds / outcome.training_seconds))
             tolerated = max(TOLERATED_SECONDS, (usual + TOLERATED_SHARE) * outcome.training_seconds)
             if outcome.lost_seconds <= tolerated or rerun == RERUNS:
-                self._news.put(Result(job, outcome, worker.name))
-                return
+                return outcome
             why = f"A pause or another program took {outcome.lost_seconds:.1f} s from it, so it runs again."
             self._news.put(Result(job, outcome, worker.name, why))
+        return None
+
+    def _retires(self, worker: Worker, job: Job) -> bool:
+        """A faulty device fails at once, so it is always free and would take every job. The last worker stays."""
+        if self.size == 1 or self._sound_script is None:
+            return False
+        outcome = worker.judge(Job(self._sound_script, "a check of this worker", None, cancelled=job.cancelled))
+        with self._retiring:
+            if outcome.status == "ok" or self.size == 1 or job.cancelled.is_set():
+                return False
+            self._workers.remove(worker)
+        note(f"Worker {worker.name} gets no more runs, as a script that has scored fails there: {outcome.why_no_score}")
+        return True
 
     def _hand_on(self, job: Job, worker: Worker, loss: Lost) -> None:
         if job.cancelled.is_set():
