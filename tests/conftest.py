@@ -1,6 +1,7 @@
 import contextlib
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -31,6 +32,7 @@ WORDS = "the a cat dog bird sees likes follows small red old and then slowly 猫
 
 def pytest_configure(config):
     """Under xdist each worker takes a core, so that no run sees another's as a disturbance."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # shells start background jobs with it ignored
     if hasattr(config, "workerinput") and sys.platform == "linux":
         os.sched_setaffinity(0, {CORES[int(config.workerinput["workerid"].removeprefix("gw")) % len(CORES)]})
 

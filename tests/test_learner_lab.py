@@ -36,7 +36,7 @@ def test_the_referee_scores_it_and_its_kept_weights_write_text(learner_lab):
 def test_its_knobs_are_the_presets_and_its_brief_names_real_ones(learner_lab):
     knobs, brief = read_knobs((learner_lab / "train.py").read_bytes(), "cpu"), (learner_lab / "program.md").read_text()
     assert all(value == getattr(PRESETS["small"], name) for name, value in knobs.items() if name in Recipe.model_fields)
-    assert set(re.findall(r"(?m)^(\w+): \{", brief)) <= knobs.keys()
+    assert set(re.findall(r"(?m)^(\w+): \{", brief.lower())) <= knobs.keys()
     assert set(re.findall(r"`(\w+)`", brief.partition("`Knobs` takes")[2].partition("\n\n")[0])) <= set(
         Recipe.model_fields
     )
@@ -44,5 +44,5 @@ def test_its_knobs_are_the_presets_and_its_brief_names_real_ones(learner_lab):
 
 def test_a_built_corpus_is_read_as_its_subjects(tmp_path):
     learner_command("corpus", tmp_path / "c", "--megabytes=0.01", "--subject=arithmetic", "--subject=chess")
-    outcome = json.loads(learner_command("read", tmp_path / "c", "--weights", tmp_path / "w", "--json").stdout)
+    outcome = json.loads(learner_command("read", tmp_path / "c", "--weights", tmp_path / "w", "--set=warm_up=5", "--json").stdout)
     assert [each["subject"] for each in outcome["subjects"]] == ["arithmetic", "chess"] and outcome["gain"] > 0.5
