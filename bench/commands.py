@@ -46,16 +46,24 @@ open("timings.json", "w").write(json.dumps(timings))
 """
 
 
+# A process starts with the peak memory of the one that forks it, so a small one does that.
+LAUNCHER = """
+import os, sys, time
+began = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print("\\n", time.perf_counter() - began, usage.ru_maxrss / 1024)
+sys.exit(status != 0)
+"""
+
+
 def timed(name: str, folder: Path, *arguments: object, program: str = NIGHTLAB) -> Timing:
     """The memory is that of the largest process among the command and those it waited for."""
-    began = time.perf_counter()
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen([program, *map(str, arguments)], cwd=folder, stdout=log, stderr=log)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        if process.returncode:
-            log.seek(0)
-            raise SystemExit(f"{name} failed:\n{log.read().decode()[-2000:]}")
-    return name, time.perf_counter() - began, usage.ru_maxrss / 1024
+    command = [sys.executable, "-S", "-c", LAUNCHER, program, *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{name} failed: {done.stderr[-2000:]}")
+    seconds, memory = map(float, done.stdout.split()[-2:])
+    return name, seconds, memory
 
 
 def data(folder: Path, scale: int) -> Iterator[Timing]:
@@ -79,11 +87,11 @@ def night(folder: Path, scale: int) -> Iterator[Timing]:
     os.environ["NIGHTLAB_DATA"] = str(text)
     lab = make_lab(folder / "lab", INSTANT, KNOB)
     timed("preparing", lab.root, "prepare.py", program=sys.executable)
-    yield timed("run, 10 experiments", lab.root, "run", "--tag=bench", "--experiments", 10 * scale)
-    yield timed("audit", lab.root, "audit", "--seeds=2")
+    yield timed("run, 5 experiments", lab.root, "run", "--tag=bench", "--experiments", 5 * scale)
+    yield timed("audit, 2 seeds", lab.root, "audit", "--seeds", 2 * scale)
     count = len(runs_of(lab))
-    with start_night(lab):
-        while len(runs_of(lab)) == count:
+    with start_night(lab, "--agent", "cmd:echo LABEL = $$ >> train.py; echo label") as running:
+        while len(runs_of(lab)) == count and running.poll() is None:
             time.sleep(0.1)
         yield from [timed(each[0], lab.root, *each) for each in (["watch"], ["say", "Try less."], ["stop"])]
     lab.script.write_text(INSTANT.replace("LABEL = 0", "LABEL = 1"))

@@ -44,5 +44,7 @@ def test_its_knobs_are_the_presets_and_its_brief_names_real_ones(learner_lab):
 
 def test_a_built_corpus_is_read_as_its_subjects(tmp_path):
     learner_command("corpus", tmp_path / "c", "--megabytes=0.01", "--subject=arithmetic", "--subject=chess")
-    outcome = json.loads(learner_command("read", tmp_path / "c", "--weights", tmp_path / "w", "--set=warm_up=5", "--json").stdout)
+    outcome = json.loads(
+        learner_command("read", tmp_path / "c", "--weights", tmp_path / "w", "--set=warm_up=5", "--json").stdout
+    )
     assert [each["subject"] for each in outcome["subjects"]] == ["arithmetic", "chess"] and outcome["gain"] > 0.5

@@ -17,6 +17,7 @@ SPLIT_PATTERN = (
 SPECIAL_TOKENS = [f"<|reserved_{index}|>" for index in range(4)]  # the first begins each document
 FILE_NAME = "tokenizer.json"
 SINGLE_BYTES = [bytes([value]) for value in range(256)]
+WORTH_A_THREAD = 2000  # characters; handing a shorter text to a thread costs more than encoding it
 
 
 class BytePairTokenizer:
@@ -69,6 +70,8 @@ class BytePairTokenizer:
         prefix = [] if first is None else [first]
         if isinstance(text, str):
             return prefix + self.enc.encode_ordinary(text)
+        if sum(map(len, text)) < WORTH_A_THREAD * len(text):
+            return [prefix + self.enc.encode_ordinary(each) for each in text]
         return [prefix + ids for ids in self.enc.encode_ordinary_batch(text, num_threads=num_threads)]
 
     def decode(self, ids: list[int]) -> str:
