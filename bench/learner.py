@@ -54,8 +54,8 @@ def score(subjects: Path, folder: Path) -> bool:
     return report("bits per byte, small", bpb, most=mean(rivals["xz -9e"])) and is_fast
 
 
-def forgetting(subjects: Path, folder: Path, *flags: str) -> bool:
-    findings, is_met = _command("probe", subjects, "--full", "--seed=0", "-o", folder / "probe.png", *flags), True
+def forgetting(subjects: Path, folder: Path) -> bool:
+    findings, is_met = _command("probe", subjects, "--full", "--seed=0", "-o", folder / "probe.png"), True
     for trial in findings["trials"]:
         default = [each for each in trial["results"] if each["arm"] == "default"]
         name, shares = trial["subject"], [each["gain"] / trial["best_gain"] for each in default]

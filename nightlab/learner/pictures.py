@@ -70,13 +70,15 @@ def draw_probe(findings: Findings) -> bytes:
         for axes, trial in zip(
             figure.subplots(1, len(findings.trials), squeeze=False)[0], findings.trials, strict=True
         ):
+            axes.set_yscale("symlog", linthresh=0.1)
             for index, (arm, points) in enumerate(trial.curves().items()):
                 is_default = arm == "default"
                 marker, size = ("*", 13) if is_default else ("os^"[index // 10], 5)
                 axes.plot(*zip(*points, strict=True), marker=marker, ms=size, lw=1, label=arm, zorder=2 + is_default)
             axes.axhline(MOST_FORGETTING, color="grey", ls=":")
             axes.axvline(QUALIFYING * trial.best_gain, color="grey", ls=":")
-            axes.set_yscale("symlog", linthresh=0.1)
+            axes.set_yticks(ticks := [0, MOST_FORGETTING, 0.1, 0.3, 1, 3], [f"{each:g}" for each in ticks])
+            axes.autoscale()
             axes.set(title=f"reading {one_line(trial.subject, 30)}", xlabel="gain (nats a byte)", ylabel="forgetting")
         figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
         figure.suptitle(
