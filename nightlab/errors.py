@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)  # what Python raises on a script that isn't one
+
 
 class LabError(Exception):
     """Something that the user can fix. The message names the cause."""

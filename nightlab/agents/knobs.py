@@ -14,6 +14,8 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
+from nightlab.errors import UNPARSABLE
+
 Value = bool | int | float | str
 
 LITERAL = re.compile(rb""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[\w.+-]+(?: *\*\*? *[\w.+-]+)?""")
@@ -71,7 +73,7 @@ class Stencil:
 def _literal(source: bytes) -> Value | None:
     try:
         return _evaluate(ast.parse(source, mode="eval").body)
-    except (SyntaxError, ValueError):
+    except UNPARSABLE:
         return None
 
 
@@ -79,7 +81,7 @@ def _literal(source: bytes) -> Value | None:
 def _find(script: bytes, device: str) -> Mapping[str, Place]:
     try:
         top = ast.parse(script).body
-    except (SyntaxError, ValueError):
+    except UNPARSABLE:
         return {}
     in_classes = [line for each in top if isinstance(each, ast.ClassDef) for line in each.body]
     # Columns are counted from after any byte order mark.

@@ -1,30 +1,26 @@
 """Has the next edit ready when a worker is: asks the agent ahead, and lets `search` fill in."""
 
 import math
-import threading
 import time
 from dataclasses import replace
 
-from nightlab.agents.agent import Call, Finished, Proposal, Unavailable
-from nightlab.agents.checking import Busy, OutOfMoney
+from nightlab.agents.agent import Call, Finished, Proposal
+from nightlab.agents.checking import OutOfMoney
 from nightlab.agents.choice import make_agent
 from nightlab.agents.search import SearchAgent
 from nightlab.errors import LabError
 from nightlab.night.briefing import Program, brief_of, workshop_of
 from nightlab.night.night import Night
+from nightlab.night.purse import Purse
 from nightlab.night.request import Request, drop_all
+from nightlab.night.setbacks import Setbacks
 from nightlab.record.ledger import ROWS, Edit, Run
 from nightlab.text import note, one_line
 
 FILLING_IN = "search, filling in"
 MAX_REPAIRS = 2
 MOST_REQUESTS = 64  # open at a time
-HELD_SHARE = 0.25  # of the money that is left, for all open requests together
-LONGEST_PAUSE, LONGEST_QUOTA_WAIT = 300, 3600  # seconds
 SHORT_WAIT = 10  # seconds; no run is put in to fill less
-WASTED_EDITS = 3  # in a row, before the agent is treated as down
-# A night that only --experiments can end gives up after this many failures in a row: about a minute, and an hour.
-PATIENCE_AT_FIRST, PATIENCE = 7, 20
 
 
 class Desk:
@@ -34,12 +30,10 @@ class Desk:
         self._agent = agent = make_agent(night.arena.settings, workshop_of(night))
         self._search = agent if isinstance(agent, SearchAgent) else SearchAgent(night.arena.settings.seed)
         self._requests: list[Request] = []  # oldest first, answered or not
-        self._held: dict[threading.Event, float] = {}  # dollars, for each call that has not ended
         self._crashed: list[Run] = []
-        self._failures, self._wasted, self._retry_at, self._complaint = 0, 0, 0.0, ""
-        self._failed_at, self._idle_since = -math.inf, math.inf
-        self._thinking_seconds: float | None = None
-        self._patience, self._affordable, self._is_finished = PATIENCE_AT_FIRST, MOST_REQUESTS, False
+        self._purse, self._setbacks = Purse(night.ledger, night.tag, night.arena.settings.max_cost), Setbacks()
+        self._thinking_seconds, self._idle_since = 0.0, math.inf  # that its last answer took; of a worker
+        self._affordable, self._is_finished, self._why_search_ended = MOST_REQUESTS, False, ""
         if agent is not self._search:
             night.arena.require_sandbox()
             own = [run for run in night.runs if run.proposer == agent.name and run.status in ROWS]
@@ -52,8 +46,8 @@ class Desk:
     @property
     def doing(self) -> str:
         if not self._requests:
-            pause = self._retry_at - time.time()
-            doing = f"to be asked again in {pause:.0f} s: {self._complaint}" if pause > 0 else "idle"
+            pause, complaint = self._setbacks.pause, self._setbacks.complaint
+            doing = f"to be asked again in {pause:.0f} s: {complaint}" if pause else "idle"
         else:
             others = len(self._requests) - 1
             doing = self._requests[0].doing + (f" ({others} more open)" if others else "")
@@ -75,9 +69,7 @@ class Desk:
         """Takes note of a verdict."""
         if run.proposer != self._agent.name or self._agent is self._search:
             return
-        self._wasted = 0 if run.total_seconds else self._wasted + 1
-        if self._wasted >= WASTED_EDITS:
-            self._pause(self._wasted - WASTED_EDITS, f"Its last {self._wasted} edits were not worth training.")
+        self._setbacks.note_edit(was_trained=bool(run.total_seconds))
         self._queue_repair(run)
 
     def tend(self) -> None:
@@ -92,7 +84,7 @@ class Desk:
         for request in list(self._requests):
             if request.answer.done() and (error := request.answer.exception()):
                 self._fail(request, error)
-        while len(self._requests) < self._wanted() and time.time() >= self._retry_at and not self._is_finished:
+        while len(self._requests) < self._wanted() and not self._setbacks.pause and not self._is_finished:
             asked = [each.crashed for each in self._requests]
             crashed = next((run for run in self._crashed if run not in asked), None)
             if crashed is None and not self._is_owed_more(asked.count(None)):
@@ -101,13 +93,13 @@ class Desk:
 
     def is_done(self) -> bool:
         """Whether no edit is to come, unless a run that is under way gives cause for one."""
-        has_deadline = self._deadline < math.inf
+        has_deadline, setbacks = self._deadline < math.inf, self._setbacks
         if self._night.waiting:
             return False
-        if self._failures and not self._is_owed_more():  # a last repair is not worth waiting for
+        if setbacks.failures and not self._is_owed_more():  # a last repair is not worth waiting for
             return True
-        if self._failures >= self._patience and self._quota is not None and not has_deadline:
-            raise LabError(f"{self._agent.name} has failed {self._failures} times in a row: {self._complaint}")
+        if setbacks.is_hopeless and self._quota is not None and not has_deadline:
+            raise LabError(f"{self._agent.name} has failed {setbacks.failures} times in a row: {setbacks.complaint}")
         if self._is_finished:  # hours that are left after the money has run out go to `search`
             return self._agent is self._search or not has_deadline or not self._is_owed_more()
         return not (self._requests or self._crashed or self._is_owed_more())
@@ -116,29 +108,29 @@ class Desk:
         if not self._is_owed_more():
             note(f"{self._agent.name} has made its {self._quota} proposals. For more, raise --experiments.")
         elif self._agent is self._search:
-            note(f"search stops: {self._complaint}")
+            note(f"search stops: {self._why_search_ended}")
 
     def close(self) -> None:
         drop_all(self._requests)
 
     def _check(self) -> str:
-        night = self._night
+        night, call = self._night, self._purse.open_call()
         try:
-            return self._agent.check(self._program.read(), night.script, night.arena.device.kind, self._call())
+            return self._agent.check(self._program.read(), night.script, night.arena.device.kind, call)
         except OutOfMoney as error:
             if not night.runs:
                 raise
             self._is_finished = True
             return str(error)
         finally:
-            self._held.clear()
+            self._purse.close_call(call)
 
     def _wanted(self) -> int:
         """A request for each idle worker, and for each that will end a run while the agent thinks."""
         crew, run_seconds = self._night.crew, self._night.seconds_for_a_run
-        if crew.size <= 1 or self._failures:
+        if crew.size <= 1 or self._setbacks.failures:
             return 1
-        ahead = math.ceil(crew.size * (self._thinking_seconds or 0) / run_seconds)
+        ahead = math.ceil(crew.size * self._thinking_seconds / run_seconds)
         return min(crew.idle + max(1, ahead), self._affordable)
 
     def _ask(self, crashed: Run | None) -> None:
@@ -148,28 +140,10 @@ class Desk:
         brief = brief_of(night, self._program.read(), crashed, answers)
         base = night.git.read(crashed.parent) if crashed else brief.script
         brief = replace(brief, guesses=self._search.guesses(brief), rivals=rivals)
-        call = self._call(is_extra=bool(self._requests))
+        call = self._purse.open_call(is_extra=bool(self._requests))
         self._requests.append(request := Request(self._agent, brief, call, base, crashed, not self._requests))
-        request.answer.add_done_callback(lambda _: self._held.pop(call.dropped, None))
+        request.answer.add_done_callback(lambda _: self._purse.close_call(call))
         request.answer.add_done_callback(lambda _: night.crew.wake())
-
-    def _call(self, is_extra: bool = False) -> Call:
-        """A request that is dropped costs its worst case, so those beyond the first get only a share of the money."""
-        ledger, tag, most = self._night.ledger, self._night.tag, self._night.arena.settings.max_cost
-
-        def left() -> float:
-            return (most or math.inf) - ledger.spent(tag)
-
-        def share() -> float:
-            held = sum(list(self._held.values()))
-            return HELD_SHARE * (left() + held) - held
-
-        def charge(dollars: float) -> None:
-            ledger.charge(tag, dollars)
-            self._held[call.dropped] = self._held.get(call.dropped, 0) + dollars
-
-        call = Call(left(), charge, left=share if is_extra else left)
-        return call
 
     def _unfinished(self) -> Edit | None:
         while self._night.waiting:
@@ -191,7 +165,8 @@ class Desk:
 
     def _accept(self, request: Request, proposal: Proposal) -> Edit | None:
         self._requests.remove(request)
-        self._failures, self._thinking_seconds, self._patience = 0, request.seconds, PATIENCE
+        self._setbacks.note_answer()
+        self._thinking_seconds = request.seconds
         edit = _edit(self._agent.name, proposal, request.base)
         if crashed := request.crashed:
             self._crashed.remove(crashed)
@@ -215,8 +190,7 @@ class Desk:
         try:
             return _edit(proposer, self._search.propose(brief, Call()), brief.script)
         except Finished as why:
-            if self._agent is self._search:
-                self._complaint = str(why)
+            self._why_search_ended = str(why)
             return None
 
     def _fail(self, request: Request, error: BaseException) -> None:
@@ -228,18 +202,8 @@ class Desk:
             else:  # the money may only be held for other requests
                 self._affordable = max(1, min(self._affordable - 1, len(self._requests)))
             return
-        if isinstance(error, Busy):  # it is set up right
-            self._patience = PATIENCE
-        if request.asked > self._failed_at:  # requests that were open together fail as one
-            self._failed_at = time.monotonic()
-            self._pause(self._failures, str(error) or repr(error))
-            if isinstance(error, Unavailable) and error.retry_at:
-                self._retry_at = max(self._retry_at, min(error.retry_at, time.time() + LONGEST_QUOTA_WAIT))
-            self._failures += self._retry_at <= time.time() + LONGEST_PAUSE  # waiting for a quota is no failure
-            note(f"{self._agent.name} is to be asked again in {self._retry_at - time.time():.0f} s: {self._complaint}")
-
-    def _pause(self, setbacks: int, complaint: str) -> None:
-        self._retry_at, self._complaint = time.time() + min(2**setbacks, LONGEST_PAUSE), one_line(complaint)
+        if (setbacks := self._setbacks).note_failure(error, request.asked):
+            note(f"{self._agent.name} is to be asked again in {setbacks.pause:.0f} s: {setbacks.complaint}")
 
     def _is_owed_more(self, asked: int = 0) -> bool:
         if self._quota is None:
@@ -252,7 +216,7 @@ class Desk:
             return True
         night, age = self._night, self._requests[0].age
         whole_run = max(night.arena.settings.budget, night.incumbent.total_seconds)
-        expected_wait = (self._thinking_seconds or 0) - age
+        expected_wait = self._thinking_seconds - age
         is_overdue = max(age, time.monotonic() - self._idle_since) > whole_run
         return is_overdue or expected_wait > max(SHORT_WAIT, whole_run / 10)
 

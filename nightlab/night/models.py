@@ -2,20 +2,37 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from nightlab.errors import LabError
 from nightlab.files import remove_tree
 from nightlab.lab import Lab
 from nightlab.record.ledger import Ledger, NightRecord
-from nightlab.referee.checkpoint import Card, find_checkpoint
+from nightlab.referee.arena import Arena
+from nightlab.referee.checkpoint import Card, find_checkpoint, save_checkpoint
 from nightlab.text import note
 
 
 def model_folder(lab: Lab, night: NightRecord, commit: str) -> Path:
     conditions = hashlib.sha256(json.dumps(night.fingerprint).encode()).hexdigest()[:8]
     return lab.models / f"{commit[:12]}-{conditions}"
+
+
+def hold_weights(place: Path, weights: Path) -> None:
+    """Takes them from a run's folder, to wait for its verdict."""
+    try:
+        shutil.move(weights, place)
+    except OSError as error:
+        note(f"The model was not saved: {error}")
+        place.unlink(missing_ok=True)
+
+
+def save_model(held: Path, arena: Arena, night: NightRecord, commit: str, script: bytes) -> None:
+    if held.exists():
+        save_checkpoint(model_folder(arena.lab, night, commit), script, commit, arena, partial(shutil.move, held))
 
 
 def best_saved(lab: Lab, night: NightRecord, keeps: Sequence[str]) -> tuple[Path, Card] | None:

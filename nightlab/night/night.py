@@ -1,7 +1,6 @@
 """One night's state, and the steps that change it: commit, referee, verdict, record."""
 
 import itertools
-import shutil
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -16,25 +15,22 @@ from nightlab.lab import Lab
 from nightlab.night.belief import wants_repeat
 from nightlab.night.evidence import history, with_belief, with_outcome
 from nightlab.night.hiring import is_on_ray, open_crew
-from nightlab.night.models import model_folder, remove_surpassed
+from nightlab.night.models import hold_weights, remove_surpassed, save_model
 from nightlab.night.morning import Reporter
 from nightlab.night.opening import Opening, branch_of, check_tag, choose_opening, incumbent_of, usual_device
 from nightlab.night.repository import Repository
 from nightlab.night.screen import meaning_of, screen
-from nightlab.night.verdict import Verdict, count_lines, decide
+from nightlab.night.settling import Standing
 from nightlab.record.ledger import Edit, Ledger, Run, experiments
 from nightlab.record.live import Broadcast
 from nightlab.record.results import write_results
 from nightlab.referee.arena import Arena
-from nightlab.referee.checkpoint import save_checkpoint
 from nightlab.referee.judge import Keeper
 from nightlab.settings import Settings
 from nightlab.text import note, one_line
 from nightlab.workers.crew import Crew, Result
 from nightlab.workers.worker import Job
 
-CRASHES_BEFORE_A_CHECK = 10
-FAILED_REPEATS = 3  # in a row, at other times, before the incumbent counts as broken
 TRYING = "none: this is a try"
 
 
@@ -42,8 +38,7 @@ TRYING = "none: this is a try"
 class Started:
     run: Run  # with no verdict yet
     edit: Edit | None  # None for a repeat
-    keeps: int  # that the night had made by then, the baseline aside
-    added_lines: int
+    keeps: int  # that the night had made by then
     weights: Path  # where they wait for the verdict
 
 
@@ -82,7 +77,7 @@ class Night:
     @property
     def needs_repeat(self) -> bool:
         repeats = sum(each.edit is None for each in self.running.values())
-        is_failing = not repeats and len(self._failures()) >= CRASHES_BEFORE_A_CHECK
+        is_failing = not repeats and self._standing.is_failing
         return is_failing or wants_repeat(history(self.runs), repeats)
 
     def start_repeat(self) -> None:
@@ -91,7 +86,8 @@ class Night:
         is_first = not (self.runs or self.running)
         note("run 0: baseline" if is_first else f"repeat: {commit[:7]} on a fresh seed")
         description = "the incumbent, again" if self.runs else "baseline"
-        self._hand_out(self._draft("nightlab", commit, self.git.script_in(commit), description), None, 0)
+        script = self.git.script_in(commit)
+        self._hand_out(Run(tag=self.tag, proposer="nightlab", commit=commit, script=script, description=description))
 
     def start(self, edit: Edit, *, is_try: bool = False) -> Run | None:
         """An edit that is not worth training is committed and recorded at once, and its run is returned."""
@@ -104,7 +100,7 @@ class Night:
         commit = self.git.commit(best.commit, blob, description)
         self.git.pin(self.tag, commit)
         script = self.git.read(blob)
-        run = self._draft(edit.proposer, commit, blob, description)
+        run = Run(tag=self.tag, proposer=edit.proposer, commit=commit, script=blob, description=description)
         run = replace(run, parent=best.script, meaning=meaning_of(script), memo=edit.memo, repairs=edit.repairs)
 
         # What crashed on another night may run now, and a person may try anything again.
@@ -112,7 +108,7 @@ class Night:
         running = [each.run for each in self.running.values()]
         if verdict := None if is_try else screen(script, run.meaning, best, tried, running):
             return self._add(replace(run, status=verdict.status, verdict=verdict.explanation), None, edit)
-        self._hand_out(run, edit, count_lines(script) - count_lines(self.script))
+        self._hand_out(run, edit)
         return None
 
     def collect(self, agent_doing: str, seconds: float = 1) -> Run | None:
@@ -121,18 +117,15 @@ class Night:
         if (result := self.crew.wait(min(1, seconds))) is None:
             return None
         started = self.running[result.job]
-        run = replace(started.run, behind=self._keeps() - started.keeps)
+        run = replace(started.run, behind=self._standing.keeps - started.keeps)
+        if result.disturbance:
+            self._set_aside(run, result)
+            return None
+        del self.running[result.job]
         try:
-            if result.disturbance:
-                self._set_aside(run, result)
-                return None
-            del self.running[result.job]
-            if started.edit:
-                return self._settle(run, started, started.edit, result)
-            return self._settle_repeat(run, result) if self.runs else self._settle_baseline(run, started, result)
+            return self._settle(run, started, result)
         finally:
-            if not result.disturbance:
-                started.weights.unlink(missing_ok=True)
+            started.weights.unlink(missing_ok=True)
 
     def finish(self) -> Run:
         """Sees the only run through."""
@@ -150,11 +143,15 @@ class Night:
             note(f"The branch {branch} stays where it is, as {obstacle}. The best commit is {best[:7]}.")
         self.reporter.update()
 
-    def _hand_out(self, run: Run, edit: Edit | None, added_lines: int) -> None:
+    @property
+    def _standing(self) -> Standing:
+        return Standing(tuple(self.runs), self.git, self.arena.settings.line_price)
+
+    def _hand_out(self, run: Run, edit: Edit | None = None) -> None:
         number, seed = self._handed_out, self.arena.settings.seed
         self._handed_out += 1
-        started = Started(run, edit, self._keeps(), added_lines, self.lab.incoming / str(number))
-        keeper = Keeper(partial(self._may_be_kept, started), partial(_hold, started.weights))
+        started = Started(run, edit, self._standing.keeps, self.lab.incoming / str(number))
+        keeper = Keeper(partial(self._may_be_kept, started), partial(hold_weights, started.weights))
         seed = None if seed is None else (seed + number) % 2**32
         job = Job(self.git.read(run.script), run.description, seed, keeper=keeper)
         self.running[job] = started
@@ -162,58 +159,31 @@ class Night:
 
     def _may_be_kept(self, started: Started, score: float) -> bool:
         """Asked from a worker's thread. Runs that end before this one is recorded can still tip its verdict."""
+        standing = self._standing
         if started.edit is None:
-            return not self.runs
-        if started.keeps != self._keeps():
+            return not standing.runs
+        if started.keeps != standing.keeps:
             return False
-        is_close = len(self.running) > 1 and score < self.runs[-1].level
-        return is_close or self._weigh(score, started.added_lines).status == "keep"
+        is_close = len(self.running) > 1 and score < standing.runs[-1].level
+        return is_close or standing.weigh(started.run.script, score).status == "keep"
 
-    def _weigh(self, score: float, added_lines: int, behind: int = 0) -> Verdict:
-        return decide(history(self.runs, behind), score, added_lines, self.arena.settings.line_price)
-
-    def _settle_baseline(self, run: Run, started: Started, result: Result) -> Run:
-        """Whichever of the opening runs ends first."""
-        outcome = result.outcome.require("The baseline")
-        if warning := repetition_note(self.arena.corpus, outcome.tokens):
-            note(warning)
-        self.git.pin(self.tag, run.commit)
-        self._save_model(started)
-        verdict, meaning = f"The baseline scores {outcome.val_bpb:.6f}.", meaning_of(self.script)
-        return self._add(replace(run, proposer="baseline", status="keep", verdict=verdict, meaning=meaning), result)
-
-    def _settle_repeat(self, run: Run, result: Result) -> Run:
-        failures, outcome = self._failures(), result.outcome
-        if len(failures) >= CRASHES_BEFORE_A_CHECK:
-            outcome.require(f"After {len(failures)} crashes in a row, the incumbent too")
-        if sum(each.status == "repeat" for each in failures) + 1 >= FAILED_REPEATS:
-            outcome.require("The incumbent, run again,")
-        verdict = outcome.why_no_score if outcome.val_bpb is None else f"It scores {outcome.val_bpb:.6f}."
-        return self._add(replace(run, description="the incumbent, again", status="repeat", verdict=verdict), result)
-
-    def _settle(self, run: Run, started: Started, edit: Edit, result: Result) -> Run | None:
-        """An edit is judged against its own parent, and is kept only if that is still the incumbent."""
-        if (score := result.outcome.val_bpb) is None:
-            return self._add(replace(run, status="crash", verdict=result.outcome.why_no_score), result, edit)
-        verdict = self._weigh(score, started.added_lines, run.behind)
-        run = replace(run, status=verdict.status, verdict=verdict.explanation)
-        if run.status == "keep" and run.behind:
-            why = f"{run.verdict} But {self.incumbent.commit[:7]} was kept meanwhile"
-            if (merged := self._merged(run, score)) is None:
-                why += ", which changes the same lines and does about as well or better."
-                return self._add(replace(run, status="discard", verdict=why), result, edit)
-            self.waiting.append(self.ledger.begin(self.tag, replace(edit, script=merged, base=self.script)))
-            self._add(replace(run, status="overtaken", verdict=f"{why}, so it is merged and runs again."), result)
-            return None
+    def _settle(self, run: Run, started: Started, result: Result) -> Run | None:
+        if started.edit:
+            run, merged = self._standing.settle_edit(run, result.outcome)
+            if merged is not None:
+                self.waiting.append(self.ledger.begin(self.tag, replace(started.edit, script=merged, base=self.script)))
+                self._add(run, result)
+                return None
+        elif self.runs:
+            run = self._standing.settle_repeat(run, result.outcome)
+        else:
+            run = self._standing.settle_baseline(run, result.outcome)
+            self.git.pin(self.tag, run.commit)
+            if warning := repetition_note(self.arena.corpus, result.outcome.tokens):
+                note(warning)
         if run.status == "keep":
-            self._save_model(started)
-        return self._add(run, result, edit)
-
-    def _merged(self, winner: Run, score: float) -> bytes | None:
-        """Where it clashes with the incumbent, the winner's lines stand only if it has beaten that too."""
-        script = self.git.read(winner.script)
-        beats_incumbent = self._weigh(score, count_lines(script) - count_lines(self.script)).status == "keep"
-        return self.git.merge(self.git.read(winner.parent), self.script, script, insist=beats_incumbent)
+            save_model(started.weights, self.arena, self._record, run.commit, self.git.read(run.script))
+        return self._add(run, result, started.edit)
 
     def _set_aside(self, run: Run, result: Result) -> None:
         if not self.runs:
@@ -222,35 +192,10 @@ class Night:
         unscored = replace(result, outcome=replace(result.outcome, val_bpb=None))
         self._add(replace(run, status="disturbed", verdict=result.disturbance), unscored)
 
-    def _save_model(self, started: Started) -> None:
-        if started.weights.exists():
-            commit, script = started.run.commit, self.git.read(started.run.script)
-            folder = model_folder(self.lab, self._record, commit)
-            save_checkpoint(folder, script, commit, self.arena, partial(shutil.move, started.weights))
-
-    def _keeps(self) -> int:
-        return sum(run.status == "keep" for run in self.runs[1:])
-
     def _number_of(self, crashed: int | None) -> int:
         """A repair has its crash's number."""
         numbered = [run.id for run in experiments(self.runs)]
         return numbered.index(crashed) if crashed in numbered else len(numbered)
-
-    def _failures(self) -> list[Run]:
-        """The runs that were trained since the last score."""
-        unscored = itertools.takewhile(lambda run: run.val_bpb is None, reversed(self.runs))
-        return [run for run in unscored if run.total_seconds and run.status != "disturbed"]
-
-    def _draft(self, proposer: str, commit: str, script: str, description: str) -> Run:
-        return Run(
-            tag=self.tag,
-            proposer=proposer,
-            commit=commit,
-            script=script,
-            description=description,
-            status="crash",
-            verdict="",
-        )
 
     def _add(self, run: Run, result: Result | None, settles: Edit | None = None) -> Run:
         run = with_belief(with_outcome(run, result.outcome, self.runs) if result else run, self.runs)
@@ -270,14 +215,6 @@ class Night:
         """With many workers, a run has its number only once it ends."""
         name = f"run {self._number_of(run.repairs)}" if experiments([run]) else "ended"
         return f"{name}: {run.description} (on {worker})\n"
-
-
-def _hold(place: Path, weights: Path) -> None:
-    try:
-        shutil.move(weights, place)
-    except OSError as error:
-        note(f"The model was not saved: {error}")
-        place.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -4,10 +4,9 @@ import ast
 import hashlib
 from collections.abc import Sequence
 
+from nightlab.errors import UNPARSABLE
 from nightlab.night.verdict import Verdict
 from nightlab.record.ledger import ROWS, Run
-
-UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
 def meaning_of(script: bytes) -> str:

@@ -4,9 +4,11 @@ import ast
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import hypot
 from typing import Literal
 
+from nightlab.errors import UNPARSABLE
 from nightlab.night.belief import Observation, believe, check_score, highest_credible, odds_of_gain
 
 CREEP = 2.0  # noises above the night's lowest level, past which nothing is a tie
@@ -18,6 +20,7 @@ class Verdict:
     explanation: str
 
 
+@lru_cache(maxsize=16)
 def count_lines(script: bytes) -> int:
     """Lines of code as Python itself would lay them out, so comments, docstrings and formatting count for nothing."""
     try:
@@ -26,7 +29,7 @@ def count_lines(script: bytes) -> int:
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
                 node.value = ast.Name("\0")  # no source can hold this name
         return sum(line.strip() not in ("", "\0") for line in ast.unparse(tree).split("\n"))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):  # it would crash, and so is never weighed
+    except UNPARSABLE:  # it would crash, and so is never weighed
         return len(script.splitlines())
 
 

@@ -77,8 +77,8 @@ class Run:
     description: str
     memo: str = ""
     repairs: int | None = None
-    status: Status
-    verdict: str
+    status: Status = "crash"  # until it has its verdict
+    verdict: str = ""
     val_bpb: float | None = None
     change: float | None = None  # val_bpb, less its parent's level
     behind: int = 0  # the keeps that came while it ran
