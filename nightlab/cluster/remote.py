@@ -5,13 +5,14 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nightlab.cluster.shipping import Shipment, held_out_piece, public_piece
 from nightlab.cluster.station import Station
+from nightlab.corpus.store import HeldOut
 from nightlab.device import Device
 from nightlab.lab import Lab
 from nightlab.record.live import Training
@@ -102,7 +103,7 @@ class RemoteWorker:
                 if job.cancelled.is_set():
                     self._station.cancel.remote()
 
-            def held_out(split: Literal["val", "test"], start: int) -> bytes:
+            def held_out(split: HeldOut, start: int) -> bytes:
                 return held_out_piece(self._arena, split, start)
 
             try:

@@ -5,12 +5,12 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 
 from nightlab.corpus.cache import MANIFEST, cached_folder, claim
-from nightlab.corpus.store import Corpus, Tokens
+from nightlab.corpus.store import Corpus, HeldOut, Tokens
 from nightlab.errors import LabError
 from nightlab.referee.arena import Arena
 
@@ -19,14 +19,12 @@ PIECE_BYTES = 2**23
 # Ray puts a value of over 100 KB in its object store: shared memory, which asks for no token and can spill to disk.
 SECRET_PIECE_TOKENS = 45_000
 
-Split = Literal["val", "test"]
-
 
 @dataclass(frozen=True)
 class ShippedCorpus(Corpus):
-    fetch: Callable[[Split], Tokens] = field(kw_only=True)
+    fetch: Callable[[HeldOut], Tokens] = field(kw_only=True)
 
-    def held_out(self, split: Split, limit: int) -> Tokens:
+    def held_out(self, split: HeldOut, limit: int) -> Tokens:
         return self.fetch(split)[: limit + 1]
 
 
@@ -40,7 +38,7 @@ class Shipment:
         return cls(corpus, json.loads((corpus.folder / MANIFEST).read_bytes()))
 
     def receive(
-        self, cache: Path, public: Callable[[str, int], bytes], held_out: Callable[[Split, int], bytes]
+        self, cache: Path, public: Callable[[str, int], bytes], held_out: Callable[[HeldOut, int], bytes]
     ) -> Corpus:
         """The two functions ask the driver for a piece. One worker on each node fetches the files, once."""
         wanted = {name: digest for name, digest in self.digests.items() if name != HELD_OUT}
@@ -53,7 +51,7 @@ class Shipment:
                         file.write(piece)
 
         @functools.cache
-        def fetch(split: Split) -> Tokens:
+        def fetch(split: HeldOut) -> Tokens:
             text = bytearray()
             while piece := held_out(split, len(text) // 2):
                 text += piece
@@ -75,10 +73,10 @@ def public_piece(corpus: Corpus, name: str, start: int) -> bytes:
         return file.read(PIECE_BYTES)
 
 
-def held_out_piece(arena: Arena, split: Split, start: int) -> bytes:
+def held_out_piece(arena: Arena, split: HeldOut, start: int) -> bytes:
     return _scored(arena.corpus, split, arena.scored_tokens)[start:][:SECRET_PIECE_TOKENS].tobytes()
 
 
 @functools.lru_cache(maxsize=2)
-def _scored(corpus: Corpus, split: Split, count: int) -> Tokens:
+def _scored(corpus: Corpus, split: HeldOut, count: int) -> Tokens:
     return corpus.held_out(split, count)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nightlab.cluster.shipping import PIECE_BYTES, Shipment
+from nightlab.corpus.store import HeldOut
 from nightlab.device import Device, claim_cores, find_device
 from nightlab.errors import LabError
 from nightlab.lab import Lab
@@ -72,7 +73,7 @@ class Station:
             arena.require_sandbox()
         self._worker = LocalWorker(replace(arena, private=(*arena.private, *private)))
 
-    def _judge(self, script: bytes, seed: int | None, split: Literal["val", "test"]) -> Outcome:
+    def _judge(self, script: bytes, seed: int | None, split: HeldOut) -> Outcome:
         assert self._worker
         keeper = Keeper(functools.partial(self._ask, "wants"), self._send_weights)
         return self._worker.judge(Job(script, "", seed, split, keeper, self._cancelled))

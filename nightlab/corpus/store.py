@@ -20,6 +20,7 @@ FORMAT_VERSION = 2  # part of each folder's name, so another format is built afr
 MANY_PASSES = 2.5  # below train.py's `max_epochs`, so a run that it cuts short is pointed out
 
 Tokens = NDArray[np.uint16]
+HeldOut = Literal["val", "test"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Corpus:
     def train_file(self) -> Path:
         return self.folder / "train.bin"
 
-    def held_out(self, split: Literal["val", "test"], limit: int) -> Tokens:
+    def held_out(self, split: HeldOut, limit: int) -> Tokens:
         """A BOS token and up to `limit` tokens after it. The two splits share no document."""
         tokens = map_tokens(self.folder / "held_out.bin")
         starts = np.flatnonzero(tokens == tokens[0])[1:]

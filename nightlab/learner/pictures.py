@@ -1,14 +1,9 @@
 """The learner's plots."""
 
 import io
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from matplotlib import style
-from matplotlib.figure import Figure
-
+from nightlab.drawing import drawing
 from nightlab.errors import LabError
 from nightlab.files import write_atomically
 from nightlab.learner.probe.findings import MOST_FORGETTING, QUALIFYING, Findings
@@ -16,7 +11,7 @@ from nightlab.learner.state import Manifest
 from nightlab.text import one_line
 
 SIGNATURE = "nightlab learner"
-MOST_NAMED = 10
+MOST_NAMED, DPI = 10, 110
 
 
 def check_picture_path(named: Path | None, default: str) -> Path:
@@ -37,7 +32,7 @@ def save_picture(image: bytes, named: Path | None, default: str) -> Path:
 def draw_history(manifest: Manifest) -> bytes:
     checks, state = manifest.checks, manifest.latest.state
     megabytes = [check.read / 1e6 for check in checks]
-    with _figure(image := io.BytesIO(), 12, 8) as figure:
+    with drawing(image := io.BytesIO(), (12, 8), DPI, SIGNATURE) as figure:
         axes = figure.subplot_mosaic("LLLU;EPDC", height_ratios=[2, 1])
         subjects = sorted(state.subjects, key=lambda name: -state.subjects[name].read)[:MOST_NAMED]
         curves = {name: [(c.read / 1e6, c.losses[name]) for c in checks if name in c.losses] for name in subjects}
@@ -66,7 +61,7 @@ def draw_history(manifest: Manifest) -> bytes:
 
 def draw_probe(findings: Findings) -> bytes:
     """A line for each arm joins its rates, as the mean of the seeds."""
-    with _figure(image := io.BytesIO(), 3 + 5 * len(findings.trials), 5.5) as figure:
+    with drawing(image := io.BytesIO(), (3 + 5 * len(findings.trials), 5.5), DPI, SIGNATURE) as figure:
         for axes, trial in zip(
             figure.subplots(1, len(findings.trials), squeeze=False)[0], findings.trials, strict=True
         ):
@@ -85,12 +80,3 @@ def draw_probe(findings: Findings) -> bytes:
             f"Best is low and right: past {QUALIFYING:.0%} of the best gain, and under {MOST_FORGETTING} nats"
         )
     return image.getvalue()
-
-
-@contextmanager
-def _figure(image: io.BytesIO, width: float, height: float) -> Iterator[Figure]:
-    looks = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    with style.context(["default", looks]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # a script that the font lacks
-        yield (figure := Figure(figsize=(width, height), dpi=110, layout="constrained"))
-        figure.savefig(image, format="png", metadata={"Software": SIGNATURE})

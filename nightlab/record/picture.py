@@ -1,13 +1,12 @@
 """progress.png."""
 
 import io
-import warnings
 
-from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from nightlab.drawing import drawing
 from nightlab.record.board import Board
 from nightlab.record.page import SIGNATURE
 from nightlab.record.progress import Point, Progress
@@ -18,21 +17,16 @@ MOST_NAMED = 6
 
 
 def draw(board: Board, headline: str) -> bytes:
-    image = io.BytesIO()
-    with style.context(["default", {"text.parse_math": False}]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # a script that the font lacks
-        figure = Figure(figsize=(11, 6), dpi=140, layout="constrained")
+    with drawing(image := io.BytesIO(), (11, 6), 140, SIGNATURE) as figure:
         axes = figure.subplots()
         axes.set_title(f"{one_line(board.title, 50)}: {headline}", loc="left", weight="bold", color=INK, pad=28)
         axes.set(xlabel="run", ylabel="val_bpb (lower is better)")
-        axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.ticklabel_format(useOffset=False)
         axes.grid(axis="y", alpha=0.25)
         if progress := Progress.of(board):
             _plot(axes, board, progress)
             _name_the_largest_gains(figure, axes, board)
-        figure.savefig(image, format="png", metadata={"Software": SIGNATURE})
     return image.getvalue()
 
 

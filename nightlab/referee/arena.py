@@ -3,9 +3,8 @@
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from nightlab.corpus.store import Corpus, open_corpus, unigram_counts
+from nightlab.corpus.store import Corpus, HeldOut, open_corpus, unigram_counts
 from nightlab.corpus.tokenizer import BytePairTokenizer
 from nightlab.device import Device, find_device
 from nightlab.errors import LabError
@@ -35,7 +34,7 @@ class Arena:
     compiled: Path  # the compile cache
     private: tuple[Path, ...]  # what holds held-out text or test scores
     lab: Lab
-    split: Literal["val", "test"] = "val"  # a run on the test split starts with an empty compile cache
+    split: HeldOut = "val"  # a run on the test split starts with an empty compile cache
 
     @property
     def context(self) -> int:

@@ -4,8 +4,9 @@ import shutil
 import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
+from nightlab.corpus.store import HeldOut
 from nightlab.errors import LabError
 from nightlab.record.live import Training
 from nightlab.referee.arena import Arena
@@ -22,7 +23,7 @@ class Job:
     script: bytes
     description: str
     seed: int | None
-    split: Literal["val", "test"] = "val"
+    split: HeldOut = "val"
     keeper: Keeper | None = None  # called from the worker's thread
     cancelled: threading.Event = field(default_factory=threading.Event)
 
