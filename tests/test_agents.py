@@ -32,6 +32,7 @@ from mock_agents import (
 from mock_servers import Hang, Refuse, Say, Use
 
 from nightlab.agents.agent import Brief, Call, Finished, LastRun, Proposal, Repair, Trial, Unavailable
+from nightlab.agents.checking import Busy
 from nightlab.agents.choice import make_agent
 from nightlab.agents.codex import reset_time
 from nightlab.agents.edits import proposal_from_blocks
@@ -431,6 +432,8 @@ def test_a_busy_server_passes_the_check_and_a_stopped_one_costs_nothing(agent, t
     with mock_chat(tmp_path, lambda request: Refuse(429, "slow down")) as server:
         chat = agent("chat", **PRICES)
         assert "busy" in check(chat)
+        with pytest.raises(Busy):  # which the night has more patience with
+            chat.propose(BRIEF, Call())
         server.shutdown()
         server.server_close()
         with pytest.raises(LabError, match="can't be reached"):

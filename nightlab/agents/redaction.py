@@ -61,7 +61,7 @@ def _safe_errors() -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
-        raise Unavailable(_safe_line(str(error), ERROR_CHARACTERS), error.retry_at) from None
+        raise type(error)(_safe_line(str(error), ERROR_CHARACTERS), error.retry_at) from None
     except LabError as error:
         raise type(error)(_safe_line(str(error), ERROR_CHARACTERS)) from None
 
