@@ -3,11 +3,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from conftest import ROOT, WORDS, git, nightlab, rows, setting
 from safetensors.numpy import load_file
 
 from bench.honest import honest_script
 from nightlab.agents.knobs import write_knobs
+from nightlab.referee.sampler import row_length
 
 MODEL = honest_script("plain", 16).decode()
 
@@ -87,6 +89,18 @@ def test_a_model_with_fixed_shapes_and_tied_weights_is_rebuilt_in_the_sandbox(la
     script = lab / ".nightlab/models/manual/train.py"
     script.write_text(f"open({str(lab / 'lab.yaml')!r})\n" + script.read_text())
     assert "PermissionError" in nightlab("sample", cwd=lab, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("predict", "lengths"),
+    [
+        (lambda row: torch.eye(9)[row].cumsum(0), [32, 32, 64, 100]),
+        (lambda row: torch.eye(9)[row] + torch.zeros(100, 9), [100] * 4),  # it takes one shape
+        (lambda row: torch.eye(9)[row] * len(row) / 100, [100] * 4),  # its answer depends on the length
+    ],
+)
+def test_rows_are_short_only_for_a_model_that_predicts_the_same_from_them(predict, lengths):
+    assert [row_length(predict, torch.arange(count) % 9, 100) for count in (1, 32, 33, 97)] == lengths
 
 
 @pytest.mark.parametrize(

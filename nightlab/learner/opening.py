@@ -15,6 +15,8 @@ from nightlab.learner.store import Store, for_looking
 from nightlab.settings import Settings
 from nightlab.text import note
 
+WORTH_THREADS = 2**19  # parameters of an expert; with fewer, waking a thread takes longer than one byte's product
+
 
 def preset_named(name: str) -> Recipe:
     if name.lower() not in PRESETS:
@@ -55,6 +57,7 @@ def for_writing_text(weights: Path, settings: Settings, is_best: bool) -> Iterat
     with for_looking(weights, settings.cache) as store:
         assert store.manifest
         note(f"device: {(device := find_device(settings.device))}")
-        yield Learner.restore(
-            store.manifest.best if is_best else store.manifest.latest, store, torch.device(device.kind)
-        )
+        snapshot = store.manifest.best if is_best else store.manifest.latest
+        if snapshot.state.recipe.expert_parameters < WORTH_THREADS:
+            torch.set_num_threads(1)
+        yield Learner.restore(snapshot, store, torch.device(device.kind))

@@ -1,5 +1,6 @@
 """The session of a script that is run only until it has built its model, which then writes text."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from nightlab.corpus.store import Tokens
 from nightlab.errors import LabError
@@ -17,7 +20,9 @@ from nightlab.referee.session import Saver, Session
 from nightlab.referee.weights import rebuild
 from nightlab.referee.wire import Channel
 
-LOOKS = 10
+Predictor = Callable[[Tensor], Tensor]  # from a row of tokens to its logits
+LOOKS, ROW_UNIT = 10, 32
+MOST_CHANCE_MOVED = 0.03  # summed over all tokens; bf16 rounds differently for each shape
 NO_MODEL = "Its train.py builds no torch.nn.Module that fits the weights before it begins to train."
 
 
@@ -52,15 +57,13 @@ class SamplingSession(Session):
         if self._looks == LOOKS:
             self._leave("foul", NO_MODEL)
 
-    def _write(
-        self, predict: Callable[[torch.Tensor], torch.Tensor], tokens: list[int], count: int, temperature: float
-    ) -> None:
-        """Every row is padded to the whole context, the one length that each model is known to take."""
-        length, dice = self.rules.context, torch.Generator().manual_seed(self.rules.seed)
+    def _write(self, predict: Predictor, tokens: list[int], count: int, temperature: float) -> None:
+        context, length, dice = self.rules.context, 0, torch.Generator().manual_seed(self.rules.seed)
         for _ in range(count):
-            seen = tokens[-length:]
-            row = torch.tensor(seen + [0] * (length - len(seen)), device=self.rules.device)
-            logits = predict(row)[len(seen) - 1].cpu().double()
+            seen = torch.tensor(tokens[-context:], device=self.rules.device)
+            if len(seen) > length:
+                length = row_length(predict, seen, context)
+            logits = _next_logits(predict, seen, length)
             chances = ((logits - logits.max()) / max(temperature, 1e-9)).softmax(0)
             tokens.append(int(torch.multinomial(chances, 1, generator=dice)))
             self._channel.send("token", token=tokens[-1])
@@ -68,3 +71,17 @@ class SamplingSession(Session):
     def _leave(self, kind: str, reason: str = "") -> NoReturn:
         self._channel.send(kind, reason=reason)
         os._exit(0)  # the script must not catch this and go on to train
+
+
+def row_length(predict: Predictor, seen: Tensor, context: int) -> int:
+    """A short row is quicker, but the whole context is the one length that every model is known to take."""
+    short = min(context, len(seen) + -len(seen) % ROW_UNIT)
+    with contextlib.suppress(Exception):  # the model is anyone's
+        quick, sure = (_next_logits(predict, seen, length).softmax(0) for length in (short, context))
+        if (quick - sure).abs().sum() <= MOST_CHANCE_MOVED:
+            return short
+    return context
+
+
+def _next_logits(predict: Predictor, seen: Tensor, length: int) -> Tensor:
+    return predict(F.pad(seen, (0, length - len(seen))))[len(seen) - 1].cpu().double()
