@@ -92,6 +92,7 @@ POLAR_EXPRESS = (
 
 # Each back end takes q, k and v of (B, T, H, C). A position sees itself and `window` earlier ones.
 Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def visible(length: int, window: int, device: torch.device) -> Tensor:
@@ -139,14 +140,13 @@ def flash_loaders(capability: int) -> list[Callable[[], Attention]]:
     return [load_flash_attention_3] * (capability in (8, 9)) + [load_torch_flash] * (capability >= 8)
 
 
-def first_that_works(loaders: list[Callable[[], Attention]], head_size: int) -> Attention:
-    """Only a real call, forward and backward, shows that a kernel suits this card and this torch."""
+def first_that_works(loaders: list[Callable[[], Attention]], head_size: int, compiled: Compiler) -> Attention:
+    """Only a real call, compiled, forward and backward, shows that a kernel suits this card and this torch."""
     for load in loaders:
         try:
             attend = load()
             x = torch.randn(2, 128, 2, head_size, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
-            y = attend(x, x, x, 16)
-            y.sum().backward()
+            (y := compiled(attend)(x, x, x, 16)).sum().backward()
             torch.testing.assert_close(y, masked_attention(x, x, x, 16), atol=0.1, rtol=0.1)
             print(f"attention: {load.__name__.removeprefix('load_')}")
             return attend
@@ -158,11 +158,11 @@ def first_that_works(loaders: list[Callable[[], Attention]], head_size: int) -> 
 class Hardware(NamedTuple):
     dtype: torch.dtype
     attend: Attention
-    compiled: Callable[[Callable[..., Any]], Callable[..., Any]]
+    compiled: Compiler
     memory: float = math.inf  # bytes on the card
 
 
-def find_compiler() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def find_compiler() -> Compiler:
     try:
         torch.compile(torch.square)(torch.ones(64, device=DEVICE))
         return partial(torch.compile, dynamic=False)
@@ -173,9 +173,9 @@ def find_compiler() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def find_hardware(head_size: int) -> Hardware:
     if DEVICE.type == "cuda":
-        card = torch.cuda.get_device_properties(DEVICE)
-        attend = first_that_works(flash_loaders(card.major), head_size)
-        return Hardware(DTYPES[card.major >= 8], attend, find_compiler(), card.total_memory)
+        card, compiled = torch.cuda.get_device_properties(DEVICE), find_compiler()
+        attend = first_that_works(flash_loaders(card.major), head_size, compiled)
+        return Hardware(DTYPES[card.major >= 8], attend, compiled, card.total_memory)
     if DEVICE.type == "mps":  # uncompiled: torch's Metal compiler is still a prototype
         return Hardware(DTYPES[torch.backends.mps.is_macos_or_newer(14, 0)], masked_attention, lambda each: each)
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # keep freed memory, or each step faults it in anew
@@ -527,7 +527,7 @@ def utilisation(model: GPT, tokens_per_second: float) -> float:
         began = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - began)
-    weights = sum(each.numel() for each in model.blocks.parameters()) + k.width * (k.negatives or len(model.head))
+    weights = sum(each.numel() for each in model.blocks.parameters()) + model.head[: k.negatives or None].numel()
     attention = sum(2 * k.width * k.window(layer) for layer in range(k.depth))
     return 6 * (weights + attention) * tokens_per_second / (2 * size**3 / min(seconds))
 

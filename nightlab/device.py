@@ -34,7 +34,7 @@ import json, sys, torch
 kind = sys.argv[1]
 (torch.ones(1, device=kind) + 1).item()
 gpu = torch.cuda.get_device_properties(0) if kind == "cuda" else None
-print(json.dumps([gpu.name, str(gpu.uuid)] if gpu else ["Apple GPU", "0"]))
+print(json.dumps([gpu.name, str(gpu.uuid)] if gpu else None))
 """
 GPU_FIXES = {
     "cuda": "Install a CUDA build of torch that suits your driver (pytorch.org/get-started)",
@@ -93,7 +93,8 @@ def find_device(choice: str) -> Device:
             f"torch can't use the {kind} device: {last_lines(probe.stderr, 3)}\n"
             f"{GPU_FIXES[kind]}, or choose the CPU with NIGHTLAB_DEVICE=cpu."
         )
-    return Device(kind, *json.loads(probe.stdout.splitlines()[-1]))
+    card = json.loads(probe.stdout.splitlines()[-1])
+    return Device(kind, *card) if card else Device(kind, _processor_name())  # Apple's GPU is part of its chip
 
 
 def usable_cores() -> int:
@@ -152,6 +153,8 @@ def _present_kind() -> str:
 
 
 def _processor_name() -> str:
+    if sys.platform == "darwin":
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

@@ -36,6 +36,7 @@ def test_the_referee_scores_it_and_its_kept_weights_write_text(learner_lab):
 def test_its_knobs_are_the_presets_and_its_brief_names_real_ones(learner_lab):
     knobs, brief = read_knobs((learner_lab / "train.py").read_bytes(), "cpu"), (learner_lab / "program.md").read_text()
     assert all(value == getattr(PRESETS["small"], name) for name, value in knobs.items() if name in Recipe.model_fields)
+    assert "\ndevice: cpu " in (learner_lab / "lab.yaml").read_text()
     assert set(re.findall(r"(?m)^(\w+): \{", brief.lower())) <= knobs.keys()
     assert set(re.findall(r"`(\w+)`", brief.partition("`Knobs` takes")[2].partition("\n\n")[0])) <= set(
         Recipe.model_fields

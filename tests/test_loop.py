@@ -282,6 +282,13 @@ def test_after_ten_crashes_only_the_incumbent_s_failure_ends_the_night(lab, tmp_
     assert ("the incumbent too failed" in done.stderr) == is_broken
 
 
+def test_an_audit_says_that_the_nights_data_is_gone(lab, tmp_path):
+    data = shutil.copytree(os.environ["NIGHTLAB_DATA"], tmp_path / "moved")
+    nightlab("run", "--experiments=0", "--data", data, cwd=lab)
+    shutil.rmtree(data)
+    assert f"{data} is no longer there" in nightlab("audit", cwd=lab, status=2).stderr
+
+
 def test_the_audit_scores_the_test_split_on_fresh_seeds_with_empty_caches(lab, tmp_path, arena):
     fresh = "import os\nif session.rules.seed > 99: os.makedirs(os.environ['TRITON_CACHE_DIR'] + '/once')\n"
     noisy = SCRIPT.replace("logits = STRENGTH *", "logits = (STRENGTH + session.rules.seed % 997 / 1e5) *")

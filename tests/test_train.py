@@ -261,7 +261,7 @@ def test_a_run_that_outpaces_its_estimate_ends_before_text_returns(train, monkey
 def test_kernel_and_dtype_follow_the_capability(train, monkeypatch, capability, kernels):
     monkeypatch.setattr(train, "DEVICE", torch.device("cuda"))
     monkeypatch.setattr(train, "find_compiler", lambda: None)
-    monkeypatch.setattr(train, "first_that_works", lambda loaders, _: [load.__name__[5:] for load in loaders])
+    monkeypatch.setattr(train, "first_that_works", lambda loaders, *_: [load.__name__[5:] for load in loaders])
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(major=capability, total_memory=1))
     hardware = train.find_hardware(128)
     assert (hardware.attend, hardware.dtype) == (kernels, torch.bfloat16 if capability >= 8 else torch.float32)
@@ -274,8 +274,12 @@ def test_a_kernel_is_used_only_if_a_real_call_gives_the_right_answer(train):
     def ignores_the_window():
         return lambda q, k, v, window: 2 * train.plain_attention(q, k, v, 999)
 
-    assert train.first_that_works([missing, ignores_the_window], 64) is train.masked_attention
-    assert train.first_that_works([missing, lambda: train.plain_attention], 64) is train.plain_attention
+    def chosen(load, compiled=lambda function: function):
+        return train.first_that_works([missing, load], 64, compiled)
+
+    assert chosen(ignores_the_window) is train.masked_attention
+    assert chosen(lambda: train.plain_attention) is train.plain_attention
+    assert chosen(lambda: train.plain_attention, compiled=lambda _: ignores_the_window()) is train.masked_attention
 
 
 def cuda_knobs(train):

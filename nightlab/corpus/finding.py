@@ -52,7 +52,8 @@ class Finder:
         elif self.root.is_file():
             self.stamps[str(self.root)] = stamp(self.root.stat())
         else:
-            raise LabError(f"{self.root} is neither a regular file nor a folder.")
+            problem = "is neither a regular file nor a folder" if self.root.exists() else "is no longer there"
+            raise LabError(f"The data at {self.root} {problem}.")
 
     def _walk(self, folder: str, ignored: set[str], depth: int) -> None:
         # Paths stay strings here: making 100,000 Path objects takes longer than listing their files.

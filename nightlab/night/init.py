@@ -19,6 +19,8 @@ def init_lab(folder: Path, template: str = "gpt") -> None:
     if template.lower() == "learner":
         files |= {name: (TEMPLATE / "learner" / name).read_bytes() for name in ("train.py", "program.md")}
         files["lab.yaml"] = re.sub(rb"(?m)^vocabulary: \d+ ", b"vocabulary: bytes", files["lab.yaml"])
+        # Its rows are scored one by one, and the 84 MB that CUDA's profile scores would pass the scoring limit.
+        files["lab.yaml"] = files["lab.yaml"].replace(b"device: auto", b"device: cpu ")
     files |= {"results.tsv": render([]), ".gitignore": IGNORED}
     if taken := [name for name in (*files, ".git") if (folder / name).exists() or (folder / name).is_symlink()]:
         raise LabError(f"{folder} already has {', '.join(taken)}. Nothing was written: choose another folder.")

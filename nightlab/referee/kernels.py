@@ -8,6 +8,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from nightlab.errors import UNPARSABLE
 from nightlab.process import Child
 from nightlab.text import last_lines, note
 
@@ -17,16 +18,18 @@ MAX_KERNELS, MAX_SECONDS = 8, 600
 FETCH = "import json, sys, kernels; kernels.install_kernel(sys.argv[1], **json.loads(sys.argv[2]))"
 
 
-def fetch_kernels(script: bytes, folder: Path) -> None:
-    for repository, version in kernels_named(script)[:MAX_KERNELS]:
+def fetch_kernels(script: bytes, folder: Path) -> bool:
+    """Says whether it names any."""
+    for repository, version in (named := kernels_named(script)[:MAX_KERNELS]):
         _fetch(repository, version, folder)
+    return bool(named)
 
 
 def kernels_named(script: bytes) -> list[tuple[str, str]]:
     """Each repository with its version, as JSON. Where a variable names it, every string that could be one."""
     try:
         nodes = list(ast.walk(ast.parse(script)))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except UNPARSABLE:
         return []
     found = set()
     for call in nodes:

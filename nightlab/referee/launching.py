@@ -16,7 +16,7 @@ from nightlab.referee.arena import Arena
 from nightlab.referee.compile_cache import CompileCache, plain_name
 from nightlab.referee.kernels import fetch_kernels
 from nightlab.referee.sandbox.launch import confining
-from nightlab.referee.sandbox.policy import run_environment, run_policy
+from nightlab.referee.sandbox.policy import metal_folders, run_environment, run_policy
 from nightlab.referee.wire import CHANNEL_VARIABLE, RULES_VARIABLE, Channel
 from nightlab.template import TEMPLATE
 
@@ -40,9 +40,11 @@ def launch(script: bytes, arena: Arena, **variables: str) -> Iterator[Launched]:
         stack.callback(remove_tree, folder)
         (folder / "train.py").write_bytes(script)
         shutil.copy(TEMPLATE / "prepare.py", folder)
-        launcher, env = (
-            _sandbox(script, arena, folder, cache) if arena.settings.sandbox == "on" else ([], {**os.environ})
-        )
+        is_confined, kernels = arena.settings.sandbox == "on", arena.settings.cache / "kernels"
+        launcher, env = _sandbox(arena, kernels, folder, cache) if is_confined else ([], {**os.environ})
+        # Also with no sandbox, or a lapse in the network would change the kernel between two runs.
+        if (arena.device.kind == "cuda" and fetch_kernels(script, kernels)) or is_confined:
+            env |= {"KERNELS_CACHE": str(kernels), "HF_HUB_OFFLINE": "1"}
         ours, theirs = map(stack.enter_context, socket.socketpair())
         env |= arena.environment | cache.environment | variables | {CHANNEL_VARIABLE: str(theirs.fileno())}
         env.pop(RULES_VARIABLE, None)
@@ -53,13 +55,10 @@ def launch(script: bytes, arena: Arena, **variables: str) -> Iterator[Launched]:
         yield Launched(process, Channel(ours), folder, cache)
 
 
-def _sandbox(script: bytes, arena: Arena, folder: Path, cache: CompileCache) -> tuple[list[str], dict[str, str]]:
+def _sandbox(arena: Arena, kernels: Path, folder: Path, cache: CompileCache) -> tuple[list[str], dict[str, str]]:
     """The words that go before the run's command, and its environment."""
-    kernels, uses_cuda = arena.settings.cache / "kernels", arena.device.kind == "cuda"
-    if uses_cuda:
-        fetch_kernels(script, kernels)
-    lab = arena.lab  # it may lie in a system folder, such as /usr/src/app
+    lab, kind = arena.lab, arena.device.kind  # the lab may lie in a system folder, such as /usr/src/app
     hidden = [*arena.private, *([lab.root] if lab.script.exists() else [])]
-    policy = run_policy([arena.corpus.public, kernels], [folder, cache.folder], hidden, uses_cuda)
-    offline = {"KERNELS_CACHE": str(kernels), "HF_HUB_OFFLINE": "1"}
-    return confining(policy), run_environment(os.environ, folder) | offline
+    written = [folder, cache.folder, *(metal_folders() if kind == "mps" else [])]
+    policy = run_policy([arena.corpus.public, kernels], written, hidden, uses_cuda=kind == "cuda")
+    return confining(policy), run_environment(os.environ, folder)

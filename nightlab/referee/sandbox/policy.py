@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import site
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "opt", "nix", "sys", "p
 CONFIGURATION = ("ld.so.*", "passwd", "group", "nsswitch.conf", "localtime", "os-release", "mime.types", "python3*")
 PLAIN_DEVICES = ("null", "zero", "full", "random", "urandom")
 GPU_DEVICES = ("nvidia*", "dxg")
+METAL_FOLDERS = {65_537: "com.apple.MetalPerformanceShadersGraph", 65_538: "com.apple.metal"}  # by _CS_DARWIN_USER_*
 TOOL_FOLDERS = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")
 
 PASSED_NAMES = re.compile(
@@ -44,6 +46,11 @@ def run_policy(read: Sequence[Path], write: Sequence[Path], hidden: Sequence[Pat
     )
 
 
+def metal_folders() -> list[Path]:
+    """Where an Apple GPU's libraries keep their files. They ask the system, and pass over TMPDIR."""
+    return [Path(os.confstr(name) or "/tmp", folder) for name, folder in METAL_FOLDERS.items()]
+
+
 def run_environment(ours: Mapping[str, str], home: Path) -> dict[str, str]:
     """Only variables that can't hold a key."""
     passed = {
@@ -53,7 +60,7 @@ def run_environment(ours: Mapping[str, str], home: Path) -> dict[str, str]:
     }
     python_path = [str(Path(__file__).with_name("site"))] * (sys.platform == "linux")
     python_path += [str(Path(each).resolve()) for each in ours.get("PYTHONPATH", "").split(os.pathsep) if each]
-    user_packages = ours.get("PYTHONUSERBASE", str(Path.home() / ".local"))  # which would move with HOME
+    user_packages = ours.get("PYTHONUSERBASE", site.getuserbase())  # which would move with HOME
     return passed | {"HOME": str(home), "PYTHONPATH": os.pathsep.join(python_path), "PYTHONUSERBASE": user_packages}
 
 

@@ -35,7 +35,8 @@ def main() -> None:
     began, tokenizer, window = time.monotonic(), prepare.Tokenizer.from_directory(), min(WINDOW, MAX_SEQ_LEN)
     if tokenizer.encode("naïve") != list("naïve".encode()) or tokenizer.get_vocab_size() > 260:
         raise SystemExit("The learner reads bytes. Put `vocabulary: bytes` in lab.yaml.")
-    recipe = PRESETS["small"].changed(**asdict(Knobs()), chunk=ROWS * window, context_start=window, context_end=window)
+    lengths = {"chunk": ROWS * window, "context_start": window, "context_end": window}
+    recipe = PRESETS["small"].changed(**lengths | asdict(Knobs()))
     model = LabModel(recipe, tokenizer.get_vocab_size(), DEVICE, SEED)
     learner, state = model.learner, model.learner.state
     batches = prepare.make_dataloader(tokenizer, 1, ROWS * window, "train")
