@@ -34,6 +34,13 @@ def test_the_quick_probe_sets_gain_against_forgetting_and_claims_nothing(subject
     assert trial["void"] is None and (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_with_no_path_it_builds_its_own_subjects(tmp_path):
+    sizes = ("--base-bytes=1024", "--arm-bytes=1024", "-o", tmp_path / "p.png", "--json")
+    findings = json.loads(learner_command("probe", *TINY_FLAGS, *sizes).stdout)
+    subjects = [*findings["old"], findings["trials"][0]["subject"]]
+    assert sorted(subjects) == ["arithmetic", "chess", "code", "prose"]
+
+
 def test_the_full_probe_has_a_dense_arm_both_orders_and_a_recovery(subjects, tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "RATES", (1,))
     flags = ("--full", "--seeds=1", "--arm-bytes=1024", "--set=survival=3000", "--new=Words 3", "--new=sums")

@@ -1,5 +1,6 @@
 """Which bases, arms and sequences a probe runs."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ def run_probe(plan: Plan, paths: list[Path], new: list[str], settings: Settings)
     results, sequences = defaultdict[str, list[Result]](list), list[Sequence]()
     with scratch_in(settings.cache) as scratch, turn_on(device):
         names = list(dict.fromkeys(name.lower() for name in new))
-        material = Material.of(_texts(paths, scratch, settings), names, plan.is_full, plan.arm_bytes)
+        material = Material.of(_texts(paths, settings), names, plan.is_full, plan.arm_bytes)
         note(f"data: {', '.join(material.old)}; then {', '.join(material.new)}")
         first = seed_of(settings)
         for seed in range(first, first + plan.seeds):
@@ -90,12 +91,13 @@ def _sequences(base: Base, plan: Plan, scratch: Path) -> Iterator[Sequence]:
         yield run_sequence(base, arm, order, plan.base_bytes, Store(scratch / f"stranger {index}"))
 
 
-def _texts(paths: list[Path], scratch: Path, settings: Settings) -> dict[str, Passages]:
+def _texts(paths: list[Path], settings: Settings) -> dict[str, Passages]:
     """One folder of loose files would be one subject, which is no use here: then each file is a subject."""
     column = settings.text_column or "text"
     if not paths:
-        build_mixture(scratch / "mixture", megabytes=1)
-        paths = [scratch / "mixture"]
+        with tempfile.TemporaryDirectory() as folder:  # not in the cache, where no text is looked for
+            build_mixture(Path(folder), megabytes=1)
+            return gather([Path(folder)], settings.cache)
     texts = gather(paths, settings.cache, column)
     if len(texts) == len(paths) == 1 and paths[0].is_dir():
         return gather(paths, settings.cache, column, is_each_file_a_subject=True)
