@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nightlab.errors import LabError
-from nightlab.night.belief import Observation, believe, history_of, wants_repeat
+from nightlab.night.belief import believe, wants_repeat
+from nightlab.night.observations import Observation, history_of
 from nightlab.night.verdict import decide
 from nightlab.record.rows import read_rows
 

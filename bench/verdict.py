@@ -13,7 +13,8 @@ from statistics import fmean
 
 from bench.common import report
 from bench.simulated_night import Night, World, read_effects, simulate
-from nightlab.night.belief import Observation, believe
+from nightlab.night.belief import believe
+from nightlab.night.observations import Observation
 
 NOISES = (0.0004, 0.001, 0.003)
 OTHER_NOISES = (0.0004, 0.003, 0.02)

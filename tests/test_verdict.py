@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from bench.simulated_night import World, read_effects, simulate
 from nightlab.errors import LabError
-from nightlab.night.belief import MAX_REPEATS_IN_A_ROW, WINDOW, Observation, believe, wants_repeat
+from nightlab.night.belief import MAX_REPEATS_IN_A_ROW, believe, wants_repeat
+from nightlab.night.observations import WINDOW, Observation
 from nightlab.night.verdict import count_lines, decide
 
 PRICE = 0.00002
@@ -174,3 +175,15 @@ def test_a_string_of_bad_edits_that_score_alike_gets_no_bad_edit_kept(noise, is_
         while is_repeated_when_asked and wants_repeat(history):
             history += repeats(dice.gauss(1.5, noise))
         assert decide(history, 1.6, 0, PRICE).status == "discard"
+
+
+@pytest.mark.parametrize(("repeat", "status", "level"), [(1.608, "keep", 1.6086), (1.599, "discard", 1.602)])
+def test_a_streak_of_small_gains_is_not_taken_for_the_incumbents_level(repeat, status, level):
+    history = repeats(1.6102, 1.6054, 1.6107)  # from a real night, with the next five
+    for score in (1.6036, 1.5987, 1.6046, 1.6017, 1.6014):
+        assert not wants_repeat(history)
+        assert propose(history, score) == "discard"
+    assert wants_repeat(history)
+    history += repeats(repeat)
+    assert believe(history).level == pytest.approx(level, abs=0.002)
+    assert decide(history, 1.599, 0, PRICE).status == status

@@ -20,9 +20,9 @@ from bench.simulated_night import World, keeps_in_time
 from nightlab.device import Device, Turn, take_turn
 from nightlab.lab import Lab
 from nightlab.night.audit import audit, audit_seconds
-from nightlab.night.belief import Observation, history_of
 from nightlab.night.loop import run_night
 from nightlab.night.night import open_night
+from nightlab.night.observations import Observation, history_of
 from nightlab.night.repository import Repository
 from nightlab.record.board import Board
 from nightlab.record.ledger import Edit, experiments

@@ -5,27 +5,33 @@ unknown, so one Kalman filter runs for each guess at the three, weighted by how 
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, pairwise, product
-from typing import Literal
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nightlab.errors import LabError
+from nightlab.night.observations import (
+    WINDOW,
+    Observation,
+    highest_credible,
+    spread_of_repeats,
+    streak_in,
+    without_streaks,
+)
 
 Array = NDArray[np.float64]
 
-WINDOW = 128  # runs remembered: effects shrink as a night goes on, and the cost of a call stays flat
 OPENING_RUNS = 3
 DRY_SPELL = 40  # discards in a row that cast doubt on the level
 REPEAT_EVERY = 100  # so that the window always holds a repeat
 SURPRISE = 3.0  # noises from the level, past which a repeat is itself repeated
 MAX_REPEATS_IN_A_ROW = 4
 DOUBTED_NOISE, ENOUGH_REPEATS = 5, 6  # times the spread of the repeats; and how many of them settle it
-CREDIBLE = 20  # spreads of the repeats, above the incumbent's worst run
 WILD = 1.0  # bpb; the spread of runs that blow up
 
 
@@ -45,23 +51,6 @@ def _guesses() -> Array:
 
 NOISE, SIZE, DRIFT, _PRIOR = _guesses()
 _NOISE_VAR, _LOG_NOISE, _DRIFT_VAR = NOISE**2, np.log(NOISE), DRIFT**2
-
-
-@dataclass(frozen=True)
-class Observation:
-    """A run that finished. A repeat is the incumbent on a fresh seed, the night's first baseline included."""
-
-    val_bpb: float
-    kind: Literal["repeat", "keep", "discard"]
-    behind: int = 0  # the keeps that came while it ran. A keep is behind none
-
-    def __post_init__(self) -> None:
-        check_score(self.val_bpb)
-
-
-def check_score(val_bpb: float) -> None:
-    if not math.isfinite(val_bpb):
-        raise LabError(f"A score must be a finite number, not {val_bpb}.")
 
 
 @dataclass(frozen=True)
@@ -109,6 +98,10 @@ class _Filters:
         mean = float(self.weight @ self.level)
         return mean, math.sqrt(self.weight @ (self.var + (self.level - mean) ** 2))
 
+    def drifting(self) -> float:
+        """0 unless the machine more likely than not drifts, and 1 if it surely does."""
+        return max(0.0, 2 * float(self.weight @ (DRIFT > 0.1 * NOISE)) - 1)
+
 
 @dataclass(frozen=True)
 class Belief:
@@ -122,24 +115,12 @@ class Belief:
     age: int = field(repr=False, compare=False)  # runs since then
 
 
-def history_of(finished: Sequence[Observation], behind: int = 0) -> list[Observation]:
-    """The history of the incumbent of so many keeps ago, from runs in the order in which they finished.
-
-    A late run is evidence on its own parent, so it is moved before the keep that replaced that parent.
-    """
-    reigns: list[list[Observation]] = [[]]
-    for run in finished:
-        if run.kind == "keep":
-            reigns.append([])
-        reigns[-1 - run.behind].append(run)
-    return list(chain(*reigns[: len(reigns) - behind]))
-
-
 def believe(history: Sequence[Observation]) -> Belief:
     """The state of the night after these runs, of which the first is the baseline."""
     if not history or history[0].kind != "repeat":
         raise LabError("A night's history must start with a run of the baseline.")
-    return (_believe_all if len(history) <= WINDOW else _believe_latest)(tuple(history))
+    runs = without_streaks(history)
+    return (_believe_all if len(runs) <= WINDOW else _believe_latest)(runs)
 
 
 @lru_cache(maxsize=WINDOW)  # a run then costs one step, and a late run the steps since its place
@@ -177,7 +158,7 @@ def wants_repeat(history: Sequence[Observation], under_way: int = 0) -> bool:
     if len(history) >= MAX_REPEATS_IN_A_ROW and all(run.kind == "repeat" for run in history[-MAX_REPEATS_IN_A_ROW:]):
         return False
     belief, last = believe(history), history[-1]
-    if _is_noise_in_doubt(history, belief.noise):
+    if _is_noise_in_doubt(history, belief.noise) or _is_streak_in_doubt(history):
         return True
     if last.kind == "repeat":
         return abs(last.val_bpb - belief.level) > SURPRISE * belief.noise
@@ -186,25 +167,18 @@ def wants_repeat(history: Sequence[Observation], under_way: int = 0) -> bool:
     return all(run.kind != "repeat" for run in history[-REPEAT_EVERY:])
 
 
-def highest_credible(history: Sequence[Observation]) -> float:
-    """Bad edits that score alike look like a machine that has slowed. Only the incumbent's own runs can show that."""
-    own = [run for run in history if run.kind != "discard"]
-    since = max((index for index, run in enumerate(own) if run.kind == "keep"), default=0)
-    count, spread = _spread_of_repeats(history)
-    return max(run.val_bpb for run in own[since:]) + CREDIBLE * spread if count > 1 else math.inf
-
-
 def _is_noise_in_doubt(history: Sequence[Observation], noise: float) -> bool:
     """Large effects can pass for noise, and only repeats tell the two apart."""
-    count, spread = _spread_of_repeats(history)
+    count, spread = spread_of_repeats(history)
     return 0 < count < ENOUGH_REPEATS and noise > DOUBTED_NOISE * spread
 
 
-def _spread_of_repeats(history: Sequence[Observation]) -> tuple[int, float]:
-    """How many it rests on, and the spread."""
-    own = (run for run in history[-WINDOW:] if run.kind != "discard")
-    gaps = [after.val_bpb - before.val_bpb for before, after in pairwise(own) if after.kind == "repeat"]
-    return len(gaps), max(math.hypot(*gaps) / math.sqrt(2 * len(gaps) or 1), 1e-5)
+def _is_streak_in_doubt(history: Sequence[Observation]) -> bool:
+    """A repeat costs a run, so not for a slight one, nor on a machine that was already known to drift."""
+    if not (streak := streak_in(history)):
+        return False
+    before = believe(history[: -len(streak)])
+    return statistics.median(streak) < before.level - before.noise and not before.filters.drifting()
 
 
 def odds_of_gain(belief: Belief, val_bpb: float, least: float) -> tuple[float, float]:
@@ -222,8 +196,7 @@ def odds_of_gain(belief: Belief, val_bpb: float, least: float) -> tuple[float, f
     sds = margin / np.sqrt(_EDIT.effect_var[edits] * (1 - trust))
     chance = (1 + np.tanh(0.85 * sds)) / 2  # the normal distribution function, to within 0.01
     expected_noises = float((weight[edits] * margin).sum() / weight.sum()) / belief.noise
-    drifting = max(0.0, 2 * float(filters.weight @ (DRIFT > 0.1 * NOISE)) - 1)
-    needed = min(max(0.5 - drifting * expected_noises, 0.0), 1.0)
+    needed = min(max(0.5 - filters.drifting() * expected_noises, 0.0), 1.0)
     return float((weight[edits] * chance).sum() / weight.sum()), needed
 
 

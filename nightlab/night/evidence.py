@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nightlab.night.belief import Observation, believe, history_of
+from nightlab.night.belief import believe
+from nightlab.night.observations import Observation, history_of
 from nightlab.record.ledger import Run
 from nightlab.referee.outcome import Outcome
 

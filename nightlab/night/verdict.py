@@ -9,7 +9,8 @@ from math import hypot
 from typing import Literal
 
 from nightlab.errors import UNPARSABLE
-from nightlab.night.belief import Observation, believe, check_score, highest_credible, odds_of_gain
+from nightlab.night.belief import believe, odds_of_gain
+from nightlab.night.observations import Observation, check_score, highest_credible
 
 CREEP = 2.0  # noises above the night's lowest level, past which nothing is a tie
 
