@@ -67,6 +67,19 @@ def test_a_first_read_gains_grows_and_has_nothing_to_forget(first, tmp_path, mon
         learner_command("info", "--weights", weights)
 
 
+def test_text_named_as_held_out_is_scored_and_never_read(tmp_path):
+    put(tmp_path, {"given/sums/a.txt": sums(4000), "held/sums/b.txt": sums(2000, 1)})
+    flags = ("--held-out", tmp_path / "held", "--weights", tmp_path / "w", "--save", *TINY_FLAGS)
+    outcome = read(tmp_path / "given", *flags)
+    assert outcome["bytes"] == pytest.approx(4000, abs=2) and outcome["gain"] > 2
+    with for_looking(tmp_path / "w", tmp_path / "cache") as store:
+        memory = Memory.load(store)
+    assert sum(map(len, memory.held_out["sums"])) == 2000
+    assert all(each in sums(2000, 1) for each in memory.held_out["sums"])
+    assert all(each in sums(4000) for each in memory.reservoir["sums"])
+    assert len(learner_command("write", "1 + ", "--best", "--bytes=9", "--weights", tmp_path / "w").stdout) == 14
+
+
 def test_a_dry_run_changes_no_stored_byte_and_says_what_got_worse(texts, weights):
     before, careless = files_of(weights), ["--set=replay=0", "--set=later_trunk=1", "--set=later_rate=1"]
     shown = learner_command(
