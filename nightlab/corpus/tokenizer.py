@@ -1,7 +1,9 @@
 """A byte-level BPE: trained by rustbpe, run by tiktoken. With no merges, its tokens are the bytes themselves."""
 
+import gc
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self, overload
 
@@ -71,8 +73,21 @@ class BytePairTokenizer:
         if isinstance(text, str):
             return prefix + self.enc.encode_ordinary(text)
         if sum(map(len, text)) < WORTH_A_THREAD * len(text):
-            return [prefix + self.enc.encode_ordinary(each) for each in text]
+            with _collector_paused():
+                return [prefix + self.enc.encode_ordinary(each) for each in text]
         return [prefix + ids for ids in self.enc.encode_ordinary_batch(text, num_threads=num_threads)]
 
     def decode(self, ids: list[int]) -> str:
         return self.enc.decode(ids)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Making many small lists has it scan all of torch's objects again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
