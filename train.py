@@ -1,7 +1,6 @@
 """The experiment: a small GPT, its optimiser and its loop, for CPU, CUDA and MPS. Run it with `python train.py`.
 
-Shapes are written with B rows, T positions, D channels of the residual stream, and H heads of C channels.
-"""
+Shapes are written with B rows, T positions, D channels of the residual stream, and H heads of C channels."""
 
 import ctypes
 import gc
@@ -74,10 +73,8 @@ class Knobs:
 
 DTYPES = {True: torch.bfloat16, False: torch.float32}  # by whether the hardware has bf16
 SOFTCAP = 15.0
-GATE_CHANNELS = 32
-NGRAMS = (2, 3)
-MATCH_LENGTHS = (1, 2, 3, 5)
-DISTANCE_BUCKETS = 16
+GATE_CHANNELS, DISTANCE_BUCKETS = 32, 16
+NGRAMS, MATCH_LENGTHS = (2, 3), (1, 2, 3, 5)
 RARE = 1e-4  # the frequency below which a token says more about the topic than about the grammar
 # Amsel et al., "The Polar Express" (2025): five quintic steps towards the nearest orthogonal matrix.
 POLAR_EXPRESS = (
@@ -184,10 +181,12 @@ def find_hardware(head_size: int) -> Hardware:
     return Hardware(DTYPES[torch.cpu._is_avx512_bf16_supported()], plain_attention, find_compiler())
 
 
-def fit(knobs: Knobs, memory: float, budget: float) -> Knobs:
+def fit(knobs: Knobs, memory: float, budget: float, is_slow: bool = False) -> Knobs:
     """Scales the sizes down to a shorter run or a smaller card, whose speed goes about as its memory squared."""
     share = (min(1, budget / 300) * min(1, memory / 80e9) ** 2) ** knobs.shrink
     halvings = round(-math.log2(share))
+    if is_slow and (k := knobs).shrink:  # a few cores without bf16 do far less in the time
+        knobs = replace(k, depth=k.depth // 2, mlp_ratio=max(1, k.mlp_ratio - 1), negatives=k.negatives // 2)
     rows = max(1, max(knobs.step_tokens >> halvings, min(knobs.step_tokens, 4096)) // MAX_SEQ_LEN)
     knobs = replace(knobs, depth=max(1, round(knobs.depth * share)), step_tokens=rows * MAX_SEQ_LEN)
     most_rows = memory / 8 / (len(NGRAMS) * knobs.width * 4)
@@ -566,7 +565,8 @@ def main(knobs: Knobs) -> None:
     torch.manual_seed(prepare.SEED)
     tokenizer, counts = prepare.Tokenizer.from_directory(), prepare.unigram_counts()
     hardware = find_hardware(knobs.head_size)
-    knobs = fit(knobs, hardware.memory, TIME_BUDGET)
+    is_slow = DEVICE.type == "cpu" and hardware.dtype == torch.float32 and torch.multiprocessing.cpu_count() < 6
+    knobs = fit(knobs, hardware.memory, TIME_BUDGET, is_slow)
     rows = rows_per_pass(knobs, hardware.memory, len(counts))
     passes, scored_rows = knobs.step_tokens // (rows * MAX_SEQ_LEN), by_device(cpu=2, cuda=rows)
     print(f"fitted to the budget and device: {knobs.depth} x {knobs.width}, {knobs.step_tokens} tokens a step")

@@ -296,6 +296,14 @@ def test_sizes_follow_the_card(train, monkeypatch, gigabytes, depth, width, rows
     assert 2 * knobs.ngram_rows * knobs.width * 4 <= memory / 8
 
 
+@pytest.mark.parametrize(
+    ("is_slow", "shrink", "sizes"), [(False, 0.5, (4, 3, 768)), (True, 0.5, (2, 2, 384)), (True, 0, (4, 3, 768))]
+)
+def test_a_slow_cpu_has_the_size_that_was_measured(train, is_slow, shrink, sizes):
+    knobs = train.fit(train.Knobs(shrink=shrink), float("inf"), 300, is_slow)
+    assert (knobs.depth, knobs.mlp_ratio, knobs.negatives, knobs.ngram_rows) == (*sizes, 2**20)
+
+
 @pytest.mark.parametrize("budget", [15, 30])
 def test_a_short_gpu_run_has_the_size_that_was_measured(train, monkeypatch, budget):
     monkeypatch.setattr(train, "MAX_SEQ_LEN", 2048)
