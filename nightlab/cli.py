@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from nightlab.errors import LabError, reporting_errors
+from nightlab.interrupts import heed_interrupts
 from nightlab.lab import Lab
 from nightlab.learner.commands import app as learner
 from nightlab.text import last_lines, note, one_line, printable
@@ -147,13 +147,13 @@ def try_(
     sandbox: Sandbox = None,
 ) -> None:
     """Run one experiment on the working copy of train.py, and keep or revert it."""
-    from nightlab.night.detached import follow_try, start_try
+    from nightlab.night.detached import follow_try, run_try
 
     lab, settings = _lab_and_settings(context)
     description = one_line(message or "")
     if wait == bool(description):
         raise LabError("Give either -m TEXT, to say what the edit does, or --wait.")
-    raise typer.Exit(follow_try(lab, None if wait else start_try(lab, settings, tag, description)))
+    raise typer.Exit(follow_try(lab) if wait else run_try(lab, settings, tag, description))
 
 
 @app.command()
@@ -271,9 +271,8 @@ def doctor(
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # shells start background jobs with it ignored
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with reporting_errors():
+        heed_interrupts()
         app()
 
 

@@ -13,6 +13,8 @@ import pyarrow.parquet
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from nightlab.lab import Lab
+from nightlab.night.control import stop_night
 from nightlab.night.init import init_lab
 from nightlab.record.ledger import Ledger
 from nightlab.referee.arena import open_arena
@@ -171,7 +173,8 @@ def lab(tmp_path):
     (folder / "train.py").write_text(SCRIPT)
     (folder / "program.md").write_text("Be bold.\n```search\nstrength: {low: 0.1, high: 1.0}\n```\n")
     git(folder, "commit", "-am", "A quick script")
-    return folder
+    yield folder
+    stop_night(Lab(folder))  # a run that a failed test left would keep the device from all later ones
 
 
 @pytest.fixture(scope="session")

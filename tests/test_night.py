@@ -1,10 +1,13 @@
 import json
+import os
 import signal
 import sqlite3
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
+import pytest
 from conftest import (
     ROOT,
     SCRIPT,
@@ -215,14 +218,16 @@ def test_uncommitted_work_stops_no_night_from_resuming_and_is_not_lost_unwarned(
     assert f"--from {rows(lab)[1][0]}" in nightlab("run", "--tag", "new", cwd=lab, status=2).stderr
 
 
-def test_try_outlives_its_caller_and_spares_later_edits(lab):
+@pytest.mark.parametrize("timeout_signal", [signal.SIGTERM, signal.SIGKILL])
+def test_try_outlives_its_caller_and_spares_later_edits(lab, timeout_signal):
     nightlab("run", "--experiments", 1, "--agent", "cmd:true", cwd=lab)
     (lab / "train.py").write_text(with_strength(0.1) + "while not Path('go').exists(): time.sleep(0.05)\n")
     with started("try", "-m", "slow", cwd=lab) as caller:
         pid = wait_until(Lab(lab).holder)
         run = wait_until(lambda: running_script(pid))
         for process in [*psutil.Process(caller.pid).children(recursive=True), caller]:
-            process.kill()
+            process.send_signal(timeout_signal)
+        caller.wait(60)
     (lab / "train.py").write_text("# the next idea\n")
     assert "still running" in nightlab("try", "-m", "too soon", cwd=lab, status=2).stderr
     Path(run.cwd(), "go").touch()
@@ -241,3 +246,38 @@ def test_ctrl_c_cancels_a_try_and_keeps_the_edit(lab):
     assert (lab / "train.py").read_text() == edit
     nightlab("run", "--from", "HEAD", "--experiments", 0, cwd=lab)
     assert len(rows(lab)) == 1
+
+
+@pytest.mark.parametrize("moment", ["launching", "printing"])
+def test_ctrl_c_cancels_a_try_whatever_its_caller_is_doing(lab, moment):
+    (lab / "train.py").write_text(SCRIPT + "time.sleep(600)\n")
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    os.write(writer, b"\n" * 2**20)  # a full pipe holds the caller in its first print
+    os.set_blocking(writer, True)
+    with started("try", "-m", "slow", cwd=lab, stdout=writer) as caller, os.fdopen(reader) as screen:
+        os.close(writer)
+        wait_until((lab / ".nightlab/try.log").exists if moment == "launching" else lambda: rows(lab))
+        caller.send_signal(signal.SIGINT)
+        assert screen.read().split()[-1:] == ["Stopped."]
+        assert (caller.wait(60), Lab(lab).holder()) == (130, None)
+
+
+def test_ctrl_c_in_a_finaliser_is_not_lost():
+    program = """
+import signal, time
+from nightlab.interrupts import heed_interrupts
+
+class Doomed:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+heed_interrupts()
+try:
+    Doomed()
+    time.sleep(20)
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("stopped\n", "")

@@ -3,15 +3,15 @@
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from nightlab.device import find_device
 from nightlab.errors import LabError
+from nightlab.interrupts import noting
 from nightlab.learner.describing import sized
 from nightlab.learner.memory import Memory
 from nightlab.learner.opening import open_or_make, seed_of, turn_on
@@ -57,7 +57,7 @@ class Lesson:
             resumed = f", from {reading.stream.done / reading.stream.length:.0%}" if reading.stream.done else ""
             model = f"the learner in {self.weights}" if latest else f"a new {reading.learner.state.preset} learner"
             note(f"data: {sized(reading.stream.length)} of {one_line(', '.join(syllabus.fresh))}{resumed}, for {model}")
-            with _asked_to_stop() as is_stopped:
+            with noting(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as is_stopped:  # it ends between two steps
                 display = _Display(self, is_stopped)
                 return reading.run(math.inf if self.minutes is None else 60 * self.minutes, self.is_saved, display)
 
@@ -94,22 +94,3 @@ class _Display:
                 save_picture(draw_history(manifest), lesson.weights / "learner.png", "")
             self._plotted = manifest
         return not self._is_stopped()
-
-
-@contextmanager
-def _asked_to_stop() -> Iterator[Callable[[], bool]]:
-    """The first signal ends the read between two steps. The next one interrupts as usual."""
-    signals = [
-        each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
-    ]
-    earlier: dict[signal.Signals, Any] = {}
-
-    def restore(*_: object) -> None:
-        while earlier:
-            signal.signal(*earlier.popitem())
-
-    earlier.update({each: signal.signal(each, restore) for each in signals})
-    try:
-        yield lambda: bool(signals) and not earlier
-    finally:
-        restore()

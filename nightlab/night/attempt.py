@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nightlab.errors import LabError, reporting_errors
 from nightlab.files import write_atomically
+from nightlab.interrupts import heed_interrupts
 from nightlab.lab import Lab
 from nightlab.night.background import staying_awake
 from nightlab.night.night import open_night
@@ -53,13 +54,14 @@ def attempt(lab: Lab, settings: Settings, tag: str | None, script: bytes, descri
 def main(root: str, request: str) -> None:
     """The script arrives on standard input, as it stood when `try` was typed."""
     lab, script = Lab(Path(root)), sys.stdin.buffer.read()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # the caller may cancel as soon as we return
     if os.fork():  # now an orphan, out of reach of a caller that kills its own process tree
         return
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     settings, tag, description = json.loads(request)
     status: object = 1
     try:
         with reporting_errors():
+            heed_interrupts()
             attempt(lab, Settings(**settings), tag, script, description)
         status = 0
     except SystemExit as stop:

@@ -1,5 +1,6 @@
 """Starts a `try` that outlives its caller, and follows it."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -7,14 +8,22 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import IO
 
 from nightlab.errors import LabError
+from nightlab.interrupts import noting
 from nightlab.lab import Lab
 from nightlab.settings import Settings
 
 
-def start_try(lab: Lab, settings: Settings, tag: str | None, description: str) -> int:
+def run_try(lab: Lab, settings: Settings, tag: str | None, description: str) -> int:
+    """Returns its exit status. Ctrl-C cancels it, and any other end of this command leaves it running."""
+    with noting(signal.SIGINT) as is_cancelled:
+        return follow_try(lab, _start(lab, settings, tag, description), is_cancelled)
+
+
+def _start(lab: Lab, settings: Settings, tag: str | None, description: str) -> int:
     """Returns its process group."""
     lab.make_state()
     with (lab.state / "try.log").open("ab") as log:
@@ -30,23 +39,18 @@ def start_try(lab: Lab, settings: Settings, tag: str | None, description: str) -
     return launcher.pid
 
 
-def follow_try(lab: Lab, own_group: int | None = None) -> int:
-    """Prints the latest try's output from its start, and returns its exit status.
-
-    Ctrl-C cancels a try that this command started. Any other end of this command leaves it running.
-    """
+def follow_try(lab: Lab, group: int | None = None, is_cancelled: Callable[[], bool] = bool) -> int:
+    """Prints the latest try's output from its start, and returns its exit status."""
     if not (lab.state / "try.log").exists():
         raise LabError("There is no `try` to wait for. Start one with `nightlab try -m TEXT`.")
     with (lab.state / "try.log").open("rb") as log:
         has_ended = False
         while not has_ended:
-            try:
-                time.sleep(0.05)
-            except KeyboardInterrupt:
-                if own_group is None:
-                    raise
-                os.killpg(own_group, signal.SIGINT)
-                own_group = None
+            if group and is_cancelled():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(group, signal.SIGINT)
+                group = None
+            time.sleep(0.05)
             has_ended = _lock(log, fcntl.LOCK_SH)
             sys.stdout.buffer.write(log.read())
             sys.stdout.flush()
