@@ -27,9 +27,10 @@ def make_lab(folder: Path, script: str, program: str | None = None) -> Lab:
     return lab
 
 
-def start_night(lab: Lab, *flags: object) -> subprocess.Popen[bytes]:
+def start_night(lab: Lab, *flags: object, command: str = "run", own_group: bool = False) -> subprocess.Popen[bytes]:
+    words = [NIGHTLAB, command, "--tag", TAG, *map(str, flags)]
     with (lab.root / "run.log").open("ab") as log:
-        return subprocess.Popen([NIGHTLAB, "run", "--tag", TAG, *map(str, flags)], cwd=lab.root, stdout=log, stderr=log)
+        return subprocess.Popen(words, cwd=lab.root, stdout=log, stderr=log, start_new_session=own_group)
 
 
 def runs_of(lab: Lab) -> list[Run]:

@@ -1,10 +1,16 @@
-"""The loop's targets: surviving kills, staying small, and keeping the device busy. Settings come from NIGHTLAB_*."""
+"""The loop's targets: surviving kills, stopping when told, staying small, and keeping the device busy.
+
+Settings come from NIGHTLAB_*.
+"""
 
 import contextlib
 import itertools
+import os
 import random
 import shlex
+import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,6 +24,7 @@ from bench.labs import INSTANT, TAG, disagreements, make_lab, runs_of, start_nig
 from nightlab.errors import LabError, reporting_errors
 from nightlab.files import entries_under
 from nightlab.lab import Lab
+from nightlab.night.control import stop_night
 from nightlab.record.ledger import Ledger, experiments
 
 # Every edit is new, some are gains, and one in ten crashes and is not repaired.
@@ -40,6 +47,7 @@ new = float(f"{old * random.uniform(0.6, 1.7):.3g}")
 open("train.py", "wb").write(write_knobs(script, sys.argv[2], {name: new}))
 print(name, old, "->", new)
 """
+PATIENCE = 10  # seconds, for a command that is told to stop
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -85,6 +93,39 @@ def kills(count: int = 200, seed: int = 0) -> None:
         faults = kill_again_and_again(make_lab(Path(folder), INSTANT, ""), count, seed)
     print(*faults, sep="\n")
     raise typer.Exit(not report(f"faults after {count} kills", [len(faults)], most=0))
+
+
+def interrupt_again_and_again(lab: Lab, count: int, seed: int) -> list[str]:
+    """What went wrong. In turn: Ctrl-C to a night's process group, SIGTERM to a night, and Ctrl-C to a `try`."""
+    rng, faults, log = random.Random(seed), [], lab.root / "run.log"
+    start_night(lab, "--agent", agent(QUICK_AGENT), "--experiments", 1).wait()
+    for name in itertools.islice(itertools.cycle(["Ctrl-C", "SIGTERM", "try"]), count):
+        log.write_bytes(b"")
+        lab.script.write_text(INSTANT.replace("SECONDS = 0", "SECONDS = 600") if name == "try" else INSTANT)
+        flags = ("-m", "endless") if name == "try" else ("--agent", agent(QUICK_AGENT))
+        process = start_night(lab, *flags, command="try" if name == "try" else "run", own_group=True)
+        while b"device: " not in log.read_bytes() and process.poll() is None:
+            time.sleep(0.002)
+        time.sleep(rng.uniform(0, 1) ** 2)
+        os.kill(*((process.pid, signal.SIGTERM) if name == "SIGTERM" else (-process.pid, signal.SIGINT)))
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(PATIENCE)
+        if process.returncode not in (0, 130) or lab.holder() or b"Traceback" in log.read_bytes():
+            faults.append(f"{name}: status {process.returncode}, holder {lab.holder()}\n{log.read_text()[-3000:]}")
+        stop_night(lab)
+        process.kill()
+        process.wait()
+    lab.script.write_text(INSTANT)
+    start_night(lab, "--experiments", 0).wait()
+    return faults + disagreements(lab)
+
+
+@app.command()
+def interrupts(count: int = 200, seed: int = 0) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        faults = interrupt_again_and_again(make_lab(Path(folder), INSTANT, ""), count, seed)
+    print(*faults, sep="\n")
+    raise typer.Exit(not report(f"faults after {count} interruptions", [len(faults)], most=0))
 
 
 @app.command()

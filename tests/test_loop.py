@@ -43,7 +43,7 @@ from mock_agents import (
 from mock_servers import Refuse, Say
 
 from bench.labs import INSTANT, TAG, disagreements, make_lab
-from bench.night import kill_again_and_again
+from bench.night import interrupt_again_and_again, kill_again_and_again
 from nightlab.night.audit import difference
 from nightlab.record.ledger import Ledger
 from nightlab.record.watch import plot
@@ -222,6 +222,10 @@ def test_an_interrupted_experiment_is_run_again(lab, tmp_path, stop):
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):
     assert kill_again_and_again(make_lab(tmp_path, INSTANT, ""), kills=8, seed=1) == []
+
+
+def test_an_interruption_at_a_random_moment_ends_a_night_or_a_try_cleanly(tmp_path):
+    assert interrupt_again_and_again(make_lab(tmp_path, INSTANT, ""), count=3, seed=1) == []
 
 
 def test_a_night_runs_alone_and_outlasts_its_terminal(lab, tmp_path, monkeypatch):
