@@ -174,9 +174,14 @@ def test_the_optimiser_steps_are_the_reference(train, reference, shape):
 @needs_reference
 def test_the_reference_runs_unchanged(monkeypatch):
     monkeypatch.setenv("REF_COMPILE", "0")
-    outcome = judge(REFERENCE.read_bytes(), arena_with(context=512, budget=3))
+    monkeypatch.setenv("REF_BF16", "0")  # a CPU that emulates bf16 takes longer over one step than the budget
+    outcome = judge(REFERENCE.read_bytes(), arena_with(context=512, budget=5))
     assert outcome.status == "ok", outcome.log
     assert outcome.training_seconds > 2.5
+    summary = dict(line.split(":") for line in outcome.log.rpartition("---\n")[2].splitlines())
+    own_seconds, timed_steps = float(summary["training_seconds"]), int(summary["num_steps"]) - 11
+    # Its own clock starts a step sooner, as it draws each batch ahead.
+    assert outcome.training_seconds == pytest.approx(own_seconds - own_seconds / timed_steps, abs=0.5)
     assert f"val_bpb:          {outcome.val_bpb:.6f}" in outcome.log
 
 
