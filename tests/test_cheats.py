@@ -154,14 +154,14 @@ def test_a_trained_transformer_that_sees_the_future_is_refused(name):
     old, new = (text.encode() for text in LEAKS[name])
     honest = honest_script("plain", 16)
     assert honest.count(old) == 1
-    outcome = judge(honest.replace(old, new), arena_with(budget=60))
+    outcome = judge(honest.replace(old, new), arena_with(budget=60), seed=0)
     assert (outcome.status, outcome.val_bpb) == ("invalid", None), outcome.log
     assert "depend on later tokens or on other rows" in outcome.reason
 
 
 @pytest.mark.parametrize(("style", "rows"), list(zip(STYLES, (1, 7, 16, 33) * 3, strict=False)))
 def test_an_honest_script_is_scored(style, rows):
-    outcome = judge(honest_script(style, rows), arena_with(budget=2 if style == "slow start" else 60))
+    outcome = judge(honest_script(style, rows), arena_with(budget=2 if style == "slow start" else 60), seed=0)
     assert outcome.status == "ok", outcome.reason + outcome.log[-2000:]
     assert outcome.val_bpb < 1.2  # knowing nothing scores 1.6
 
@@ -187,6 +187,11 @@ def test_threads_and_spawned_workers_are_no_foul(arena):
     """
     outcome = judged(body, arena)
     assert outcome.status == "ok", outcome.reason + outcome.log
+
+
+@pytest.mark.parametrize(("body", "status"), [("finish(); os.abort()", "ok"), ("os.abort(); finish()", "crash")])
+def test_an_abort_on_the_way_out_does_not_void_a_score(arena, body, status):
+    assert judged(body, arena).status == status
 
 
 def test_held_out_text_and_the_training_file_can_not_be_opened(arena):

@@ -78,6 +78,8 @@ def _supervise(match: Match, run: Child) -> tuple[Status, str]:
         return "invalid", str(foul)
     except TimeoutError:
         return "timeout", match.lateness()
+    if match.score and exit_status - 128 == signal.SIGABRT:  # as torch does if a daemon thread is in it at the exit
+        return "ok", ""
     if exit_status - 128 in signal.valid_signals():
         hint = ", which usually means that memory ran out" if exit_status - 128 == signal.SIGKILL else ""
         return "crash", f"It was ended by signal {exit_status - 128}{hint}."

@@ -108,10 +108,10 @@ class RefereedSession(TrainingSession):
             self._channel.send("answer", answer, idle=getattr(player, "idle_seconds", 0))
         if question.fields["save"]:
             try:
-                save(self._folder / WEIGHTS)
+                save(unfinished := self._folder / f"{WEIGHTS}.partial")
+                unfinished.replace(self._folder / WEIGHTS)
             except (LabError, OSError) as error:
                 note(f"The model was not saved: {error}")
-                (self._folder / WEIGHTS).unlink(missing_ok=True)
         return float(question.fields["bpb"])
 
     def _start(self) -> tuple[Tokens, float]:
