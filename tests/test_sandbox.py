@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from textwrap import dedent
@@ -141,6 +142,14 @@ def test_a_run_is_ended_at_its_caps(body, limits, reason):
     outcome = judge(f"{body}\nimport time; time.sleep(600)".encode(), arena)
     assert (outcome.status, reason in outcome.reason) == ("crash", True)
     assert not Path(f"{arena.compiled}.run").exists()
+
+
+def test_the_disk_cap_holds_when_another_program_frees_space(tmp_path):
+    (ballast := tmp_path / "ballast").write_bytes(bytes(10**8))
+    script = b"import time; time.sleep(1); open('mine', 'wb').write(bytes(4 * 10**7)); time.sleep(600)"
+    arena = arena_with(disk_limit=0.02, startup_limit=30)
+    outcome = judge(script, arena, on_start=lambda _: threading.Timer(0.5, ballast.unlink).start())
+    assert (outcome.status, "disk_limit" in outcome.reason) == ("crash", True)
 
 
 def test_what_a_run_wrote_after_its_clock_is_removed_even_if_the_supervisor_was_killed(arena, tmp_path):

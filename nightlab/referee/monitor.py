@@ -1,6 +1,7 @@
 """Watches a run from outside: holds it to its memory and disk, and counts the time that the machine took from it."""
 
 import contextlib
+import itertools
 import shutil
 import sys
 import threading
@@ -19,6 +20,7 @@ from nightlab.settings import Settings
 
 TICK = 0.5  # seconds
 PAUSE = 1.0  # a tick this late means that the machine, or nightlab, stood still
+RECOUNT = 20  # ticks, at most, between two counts of the run's own files
 GB = 1e9
 
 
@@ -57,7 +59,7 @@ class Monitor:
         self._most_memory = (settings.memory_limit or 0.9 * _machine_memory() / GB) * GB
         self._free = self._free_space()
         self._most_disk = min(settings.disk_limit * GB, 0.9 * self._free)
-        self._began = time.time()
+        self._began, self._ticks = time.time(), itertools.count(1)
         self._pids: list[int] = []
         self._family: list[psutil.Process] = []
         self._done, self._thread = threading.Event(), threading.Thread(target=self._watch, daemon=True)
@@ -107,7 +109,8 @@ class Monitor:
         return f"It used more than {self._most_memory / GB:.3g} GB of memory (memory_limit)."
 
     def _disk_excess(self, processes: Sequence[psutil.Process]) -> str:
-        if self._free - self._free_space() <= self._most_disk:  # quick, but counts others' writing
+        # The free space is quick to read, but others write and delete too.
+        if next(self._ticks) % RECOUNT and self._free - self._free_space() <= self._most_disk:
             return ""
         files = [status for folder in self._folders for _, status in entries_under(str(folder))]
         opened = (link.stat() for each in processes for link in Path(f"/proc/{each.pid}/fd").glob("*") if link.exists())
