@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,10 +17,9 @@ from nightlab.referee.arena import Rules
 from nightlab.referee.checkpoint import WEIGHTS
 from nightlab.referee.exam import Player
 from nightlab.referee.session import Saver, Session
-from nightlab.referee.weights import rebuild
+from nightlab.referee.weights import Predictor, rebuild
 from nightlab.referee.wire import Channel
 
-Predictor = Callable[[Tensor], Tensor]  # from a row of tokens to its logits
 LOOKS, ROW_UNIT = 10, 32
 MOST_CHANCE_MOVED = 0.03  # summed over all tokens; bf16 rounds differently for each shape
 NO_MODEL = "Its train.py builds no torch.nn.Module that fits the weights before it begins to train."

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from nightlab.errors import LabError
 
+Predictor = Callable[[Tensor], Tensor]  # from a row of tokens to its logits
 WITNESS_POSITIONS = 64
 ROUNDING = 0.1  # nats, on average, between a compiled model and the same one run plainly
 
@@ -32,8 +33,8 @@ def save_weights(model: object, shape: tuple[int, int], device: torch.device, pa
         raise LabError(repr(error)) from None
 
 
-def rebuild(path: Path, length: int, device: torch.device) -> Callable[[Tensor], Tensor] | None:
-    """A function from one row of tokens to its logits. None if no module in this process fits the weights."""
+def rebuild(path: Path, length: int, device: torch.device) -> Predictor | None:
+    """None if no module in this process fits the weights."""
     try:
         with safe_open(path, "pt") as file:
             about = json.loads(file.metadata()["nightlab"])
@@ -74,6 +75,6 @@ def _fits(module: nn.Module, shapes: dict[str, tuple[int, ...]]) -> bool:
 
 
 @torch.no_grad()
-def _witness(predict: Callable[[Tensor], Tensor], length: int, device: torch.device) -> Tensor:
+def _witness(predict: Predictor, length: int, device: torch.device) -> Tensor:
     tokens = torch.arange(length + 1, device=device) * 7 % 256
     return F.cross_entropy(predict(tokens[:-1]).float(), tokens[1:], reduction="none")[:WITNESS_POSITIONS].cpu()
