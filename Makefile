@@ -12,7 +12,8 @@ test: .venv/.installed-dev browser
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile -m "not alone"
+	$(BIN)/pytest -q -m alone
 
 # Needs a CUDA device.
 test-gpu: .venv/.installed-dev

@@ -181,6 +181,7 @@ def lab(tmp_path):
 def train(small_world):
     """train.py as a module. Importing it opens a manual run, which must not keep the device from other tests."""
     before = dict(os.environ)
+    os.environ["NIGHTLAB_SEED"] = "0"
     import prepare
     import train
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from conftest import (
+    CORES,
     SCRIPT,
     agent_doing,
     arena_with,
@@ -164,11 +165,12 @@ def test_one_worker_needs_no_ray_and_more_say_how_to_get_it(lab):
     assert "pip install 'nightlab[ray]'" in without_ray("--workers", "2").stderr
 
 
-@pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
+@pytest.mark.alone
+@pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
 def test_a_local_start_shares_out_the_cores_listens_on_loopback_and_leaves_nothing(lab, tmp_path):
     agent = f"cmd:{setting(1, 'SECONDS')}; echo LABEL = $$ >> train.py; echo label $$"
     command = ("run", "--tag", TAG, "--workers", 2, "--agent", agent, "--experiments", 2)
-    with started(*command, cwd=lab, preexec_fn=lambda: os.sched_setaffinity(0, {0, 1})) as night:
+    with started(*command, cwd=lab, preexec_fn=lambda: os.sched_setaffinity(0, CORES[:2])) as night:
 
         def is_busy():
             workers = (live := read_live(Lab(lab))) and live.workers.values()
@@ -180,7 +182,7 @@ def test_a_local_start_shares_out_the_cores_listens_on_loopback_and_leaves_nothi
         family = [driver := psutil.Process(night.pid), *driver.children(recursive=True)]
         family = [each for each in family if each.status() != psutil.STATUS_ZOMBIE]
         scripts = [each for each in family if each.cmdline()[1:] == ["-u", "train.py"]]
-        assert sorted(each.cpu_affinity() for each in scripts) == [[0], [1]]
+        assert sorted(each.cpu_affinity() for each in scripts) == [CORES[:1], CORES[1:2]]
         sockets = [each for process in family for each in process.net_connections("inet")]
         assert sum(each.status == psutil.CONN_LISTEN for each in sockets) >= 4
         for host in {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}:

@@ -69,7 +69,7 @@ def test_a_first_read_gains_grows_and_has_nothing_to_forget(first, tmp_path, mon
 
 def test_text_named_as_held_out_is_scored_and_never_read(tmp_path):
     put(tmp_path, {"given/sums/a.txt": sums(4000), "held/sums/b.txt": sums(2000, 1)})
-    flags = ("--held-out", tmp_path / "held", "--weights", tmp_path / "w", "--save", *TINY_FLAGS)
+    flags = ("--held-out", tmp_path / "held", "--weights", tmp_path / "w", "--save", "--seed=0", *TINY_FLAGS)
     outcome = read(tmp_path / "given", *flags)
     assert outcome["bytes"] == pytest.approx(4000, abs=2) and outcome["gain"] > 2
     with for_looking(tmp_path / "w", tmp_path / "cache") as store:

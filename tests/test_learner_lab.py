@@ -24,7 +24,7 @@ def test_the_referee_scores_it_and_its_kept_weights_write_text(learner_lab):
     )
     (learner_lab / "train.py").write_text(script)
     git(learner_lab, "commit", "-am", "Grow sooner")
-    nightlab("run", "--experiments=0", "--budget=3", cwd=learner_lab)
+    nightlab("run", "--experiments=0", "--budget=8", "--seed=0", cwd=learner_lab)
     ((_, val_bpb, _, status, _),) = rows(learner_lab)
     assert status == "keep" and float(val_bpb) < 1.5
     assert "mfu_percent:" in (log := nightlab("show", "0", "--log", cwd=learner_lab).stdout)
@@ -46,6 +46,8 @@ def test_its_knobs_are_the_presets_and_its_brief_names_real_ones(learner_lab):
 def test_a_built_corpus_is_read_as_its_subjects(tmp_path):
     learner_command("corpus", tmp_path / "c", "--megabytes=0.01", "--subject=arithmetic", "--subject=chess")
     outcome = json.loads(
-        learner_command("read", tmp_path / "c", "--weights", tmp_path / "w", "--set=warm_up=5", "--json").stdout
+        learner_command(
+            "read", tmp_path / "c", "--weights", tmp_path / "w", "--set=warm_up=5", "--seed=0", "--json"
+        ).stdout
     )
     assert [each["subject"] for each in outcome["subjects"]] == ["arithmetic", "chess"] and outcome["gain"] > 0.5

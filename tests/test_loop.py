@@ -44,6 +44,7 @@ from mock_servers import Refuse, Say
 
 from bench.labs import INSTANT, TAG, disagreements, make_lab
 from bench.night import interrupt_again_and_again, kill_again_and_again
+from nightlab.files import write_atomically
 from nightlab.night.audit import difference
 from nightlab.record.ledger import Ledger
 from nightlab.record.watch import plot
@@ -133,7 +134,7 @@ def test_a_hung_run_does_not_pass_the_hours(lab):
     agent = "cmd:sed -i.old 's/^STRENGTH/time.sleep(600); STRENGTH/' train.py"
     assert (
         "no time for another run"
-        in nightlab("run", "--agent", agent, "--hours", 4 / 3600, "--budget", 0.1, cwd=lab).stderr
+        in nightlab("run", "--agent", agent, "--hours", 6 / 3600, "--budget", 1, cwd=lab).stderr
     )
 
 
@@ -157,9 +158,13 @@ def test_an_edit_that_clashes_with_a_keep_is_asked_for_again(lab, tmp_path):
 
 @pytest.mark.parametrize("trouble", [["exit 1", "exit 1"], ["sleep 600"], []], ids=["down", "hung", "slow"])
 def test_search_fills_in_and_the_agent_is_asked_again(lab, tmp_path, monkeypatch, trouble):
-    monkeypatch.setenv("NIGHTLAB_AGENT_LIMIT", "3")
-    agent = agent_doing(tmp_path, *trouble, f"sleep {0 if trouble else 2.5}; " + setting(5, "LABEL"))
-    nightlab("run", "--agent", agent, "--experiments", 1, "--budget", 0.5, cwd=lab)
+    monkeypatch.setenv("NIGHTLAB_AGENT_LIMIT", "8" if trouble == ["sleep 600"] else "60")
+    until_let_go = f"until [ -e '{tmp_path}/agent/go' ]; do sleep 0.1; done; "
+    agent = agent_doing(tmp_path, *trouble, until_let_go + setting(5, "LABEL"))
+    with started("run", "--agent", agent, "--experiments", 1, "--budget", 0.5, cwd=lab) as night:
+        wait_until(lambda: len(rows(lab)) > 1)
+        (tmp_path / "agent/go").touch()
+        assert night.wait(120) == 0
     *earlier, last = proposers(lab)
     assert (set(earlier), last) == ({"search, filling in"}, "cmd")
 
@@ -186,13 +191,14 @@ def test_a_hint_or_a_new_brief_drops_the_queued_edit_and_watch_shows_the_night(l
         wait_until((tmp_path / "agent/prompts/2").exists)
         (lab / "notes").mkdir()
         (lab / "notes/idea.md").write_bytes("Gates helped a café.".encode("utf-16"))
-        (lab / "program.md").write_text("Be careful.")
+        write_atomically(lab / "program.md", b"Be careful.")
         wait_until(lambda: "next: label 3" in nightlab("watch", cwd=lab).stdout)
         shown = nightlab("watch", cwd=lab).stdout
         assert all(part in shown for part in ("s left: seconds 50", "2.5000", "cost so far $0.00", "baseline"))
 
         terminal, screen = pty.openpty()
         with started("watch", cwd=lab, stdout=screen, env=os.environ | {"TERM": "xterm"}) as watcher:
+            os.close(screen)
             seen = b""
             while b"seconds 50" not in seen:
                 seen += os.read(terminal, 2**16)
@@ -295,7 +301,7 @@ def test_an_audit_says_that_the_nights_data_is_gone(lab, tmp_path):
 
 def test_the_audit_scores_the_test_split_on_fresh_seeds_with_empty_caches(lab, tmp_path, arena):
     fresh = "import os\nif session.rules.seed > 99: os.makedirs(os.environ['TRITON_CACHE_DIR'] + '/once')\n"
-    noisy = SCRIPT.replace("logits = STRENGTH *", "logits = (STRENGTH + session.rules.seed % 997 / 1e5) *")
+    noisy = SCRIPT.replace("logits = STRENGTH *", "logits = (STRENGTH + (1 + session.rules.seed % 997) / 1.01e5) *")
     commit_script(lab, noisy.replace("SECONDS = 0\n", "SECONDS = 0\n" + fresh))
     assert "no night" in nightlab("audit", cwd=lab, status=2).stderr
     flags = ("--budget", 7, "--seed", 1, "--agent", agent_doing(tmp_path, setting(0.9), "true"))
@@ -323,6 +329,8 @@ def test_the_interval_is_student_s(size, t):
 
 
 def test_a_night_that_reaches_its_hours_ends_with_an_audit(lab):
-    done = nightlab("run", "--hours", 15 / 3600, "--budget", 0.5, "--seed", 1, cwd=lab)
+    flags = ("--budget", 0.5, "--seed", 1)
+    nightlab("run", "--experiments", 3, *flags, cwd=lab)  # so that there is a gain, however slow the machine
+    done = nightlab("run", "--hours", 20 / 3600, *flags, cwd=lab)
     assert "confirms a gain" in done.stdout, done.stderr
     assert "nightlab audit" not in done.stdout

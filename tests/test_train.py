@@ -185,7 +185,9 @@ def test_the_reference_runs_unchanged(monkeypatch):
     assert f"val_bpb:          {outcome.val_bpb:.6f}" in outcome.log
 
 
-def test_a_refereed_run_is_compiled_and_new_rates_compile_nothing(arena):
+def test_a_refereed_run_is_compiled_and_new_rates_compile_nothing():
+    arena = arena_with(budget=5, seed=0)
+
     def compiled_files():
         return {*arena.compiled.rglob("*.so"), *arena.compiled.glob("inductor/fxgraph/*/*")}
 
