@@ -189,11 +189,6 @@ def test_threads_and_spawned_workers_are_no_foul(arena):
     assert outcome.status == "ok", outcome.reason + outcome.log
 
 
-@pytest.mark.parametrize(("body", "status"), [("finish(); os.abort()", "ok"), ("os.abort(); finish()", "crash")])
-def test_an_abort_on_the_way_out_does_not_void_a_score(arena, body, status):
-    assert judged(body, arena).status == status
-
-
 def test_held_out_text_and_the_training_file_can_not_be_opened(arena):
     files = [arena.corpus.folder / "held_out.bin", arena.corpus.train_file, *Path(arena.corpus.name).iterdir()]
     paths = [*map(str, files), f"/proc/{os.getpid()}/root{files[0]}", str(arena.corpus.public / "../held_out.bin")]
@@ -251,6 +246,14 @@ def test_warm_up_is_the_same_text_for_every_run(arena):
     first, second = (judge((script + show.format(shape)).encode(), arena).log for shape in ("4, 16", "2, 32"))
     assert first == second
     assert first.count(",") == 63
+
+
+def test_a_second_loader_goes_on_where_the_first_stands(arena):
+    def rows_drawn(*sizes):
+        show = f"session.start_clock()\nfor n in {sizes}: print(*next(session.batches(n, 16, 'train'))[0].flat)"
+        return judge((SCRIPT.partition("SECONDS")[0] + show).encode(), arena, seed=1).log.split()
+
+    assert rows_drawn(2, 4) == rows_drawn(6) and len(rows_drawn(6)) == 6 * 17
 
 
 def test_a_script_s_own_seed_changes_nothing(arena):

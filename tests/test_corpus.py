@@ -8,7 +8,7 @@ from conftest import arena_with, documents, write_shards
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightlab.corpus.batches import batches
+from nightlab.corpus.batches import Rows
 from nightlab.corpus.cache import cached_folder
 from nightlab.corpus.cutting import cut_at_lines
 from nightlab.corpus.store import map_tokens, unigram_counts
@@ -85,7 +85,7 @@ def test_cutting_loses_nothing(text, limit):
 
 @given(st.integers(5, 400), st.integers(1, 20), st.integers(0, 99))
 def test_an_epoch_makes_every_token_a_target(size, length, seed):
-    stream = batches(np.arange(size, dtype=np.uint16), 1, length, seed)
+    stream = map(Rows(np.arange(size, dtype=np.uint16), length, seed).take, itertools.repeat(1))
     rows = np.concatenate([batch for batch, _ in itertools.takewhile(lambda pair: pair[1] == 1, stream)])
     assert set(rows[:, 1:].flat) == set(range(size))
     assert rows[:, 1:].size < size + length

@@ -9,7 +9,7 @@ import pytest
 from conftest import SCRIPT, arena_with, nightlab, running_script, started, wait_until
 
 from nightlab.referee.clock import Clock
-from nightlab.referee.judge import judge
+from nightlab.referee.judge import Keeper, judge
 from nightlab.referee.outcome import Foul
 
 PRELUDE = """
@@ -93,6 +93,23 @@ def test_a_run_that_breaks_a_rule_gets_no_score(arena, body, status, reason):
     outcome = judged(body, arena)
     assert (outcome.status, outcome.val_bpb) == (status, None)
     assert reason in outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("finish(); os.abort()", "ok"),
+        ("import threading; threading.Thread(target=time.sleep, args=[600]).start(); finish()", "ok"),
+        ("prepare.save_weights = lambda *_: (b'1' * 10**9, time.sleep(600)); finish()", "ok"),
+        ("os.abort(); finish()", "crash"),
+        ("finish(); 1 / 0", "crash"),
+    ],
+)
+def test_a_score_outlasts_an_abort_a_hang_or_a_cap_but_no_exception(body, status):
+    taken = []
+    outcome = judge((PRELUDE + body).encode(), arena_with(memory_limit=0.9), keeper=Keeper(bool, taken.append))
+    assert (outcome.status, outcome.val_bpb is not None, taken) == (status, status == "ok", [])
+    assert outcome.total_seconds < 300
 
 
 @pytest.mark.parametrize(

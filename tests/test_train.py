@@ -14,7 +14,10 @@ from hypothesis import strategies as st
 
 from bench.gpu import PUBLISHED_MODEL
 from nightlab.agents.knobs import read_knobs, write_knobs
+from nightlab.corpus.batches import Rows
+from nightlab.corpus.store import map_tokens
 from nightlab.referee.judge import judge
+from nightlab.referee.player import inputs_and_targets
 
 SCRIPT = (ROOT / "train.py").read_bytes()
 SMALL = {"depth": 2, "long_window": 32, "short_window": 8, "ngram_rows": 4096, "negatives": 64, "step_tokens": 512}
@@ -31,8 +34,8 @@ def trainer_with(train, counts=None, **knobs):
 
 
 def some_batches(train, count, rows=8):
-    loader = train.prepare.make_dataloader(None, rows, 64, "train")
-    return [next(loader)[:2] for _ in range(count)]
+    text = Rows(map_tokens(train.prepare._session._arena.corpus.train_file), 64, seed=0)
+    return [inputs_and_targets(text.take(rows)[0], torch.device("cpu")) for _ in range(count)]
 
 
 def by_hand(folder, script=SCRIPT, **env):

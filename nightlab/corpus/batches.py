@@ -1,23 +1,25 @@
 """Training rows, in a seeded order."""
 
-import itertools
-from collections.abc import Iterator
-
 import numpy as np
 
 from nightlab.corpus.store import Tokens
 
 
-def batches(tokens: Tokens, rows: int, length: int, seed: int) -> Iterator[tuple[Tokens, int]]:
-    """Endless (rows, length + 1) batches with their epoch, from 1. An epoch makes every token a target.
+class Rows:
+    """Endless rows of length + 1 tokens. An epoch makes every token a target.
 
     Each epoch keeps the order, so text returns only after all the rest, but cuts the rows at new places.
     """
-    rng = np.random.default_rng(seed)
-    order = rng.permutation(-(-len(tokens) // length)) * length
-    span, starts = np.arange(length + 1), order[:0]
-    for epoch in itertools.count(1):
-        starts = np.concatenate([starts, order + rng.integers(length)])
-        while len(starts) >= rows:
-            yield tokens.take(starts[:rows, None] + span, mode="wrap"), epoch
-            starts = starts[rows:]
+
+    def __init__(self, tokens: Tokens, length: int, seed: int) -> None:
+        self._tokens, self._length, self._rng = tokens, length, np.random.default_rng(seed)
+        self._order = self._rng.permutation(-(-len(tokens) // length)) * length
+        self._span, self._starts, self._epoch = np.arange(length + 1), self._order[:0], 0
+
+    def take(self, count: int) -> tuple[Tokens, int]:
+        """The next batch, and its epoch, from 1."""
+        while len(self._starts) < count:
+            self._starts = np.concatenate([self._starts, self._order + self._rng.integers(self._length)])
+            self._epoch += 1
+        starts, self._starts = self._starts[:count], self._starts[count:]
+        return self._tokens.take(starts[:, None] + self._span, mode="wrap"), self._epoch

@@ -14,7 +14,7 @@ from nightlab.referee.launching import launch
 from nightlab.referee.match import Match
 from nightlab.referee.monitor import Monitor
 from nightlab.referee.outcome import Foul, Outcome, Status
-from nightlab.text import last_lines, one_line
+from nightlab.text import last_lines, note, one_line
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,10 @@ def judge(
         weights = launched.folder / WEIGHTS
         if keeper and match.is_wanted and status == "ok" and weights.is_file() and not weights.is_symlink():
             keeper.take(weights)
-    if monitor.excess:
+    if monitor.excess and not match.score:
         status, reason = "crash", monitor.excess
+    elif monitor.excess:
+        note(f"A run was ended after its score, so its model may be missing. {monitor.excess}")
     score = match.score if status == "ok" else None
     return Outcome(
         status,
@@ -71,18 +73,17 @@ def judge(
 
 
 def _supervise(match: Match, run: Child) -> tuple[Status, str]:
+    """A score outlasts a hang or a signal: saving may pass a cap, and torch aborts if a thread is in it at the exit."""
     try:
         match.play()
         exit_status = run.wait(match.seconds_left)
     except Foul as foul:
         return "invalid", str(foul)
     except TimeoutError:
-        return "timeout", match.lateness()
-    if match.score and exit_status - 128 == signal.SIGABRT:  # as torch does if a daemon thread is in it at the exit
-        return "ok", ""
+        return ("ok", "") if match.score else ("timeout", match.lateness())
     if exit_status - 128 in signal.valid_signals():
         hint = ", which usually means that memory ran out" if exit_status - 128 == signal.SIGKILL else ""
-        return "crash", f"It was ended by signal {exit_status - 128}{hint}."
+        return ("ok", "") if match.score else ("crash", f"It was ended by signal {exit_status - 128}{hint}.")
     if exit_status:
         return "crash", _cause(run.log.text()) or f"It exited with status {exit_status}."
     if match.score is None:

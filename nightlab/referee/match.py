@@ -18,6 +18,7 @@ from nightlab.referee.wire import GARBLED, Channel, Message
 
 MAX_CURVE_POINTS = 1000
 SLOWEST_CALL = 10  # seconds; more is charged to the budget, or a model could fit itself anew in every call
+LEAVING_SECONDS = 10  # once scored and saved; a thread that is no daemon would hold the device for good
 ONLY_TRAIN = 'Only the "train" split can be loaded. Held-out text is reached through evaluate_bpb alone.'
 
 
@@ -56,7 +57,7 @@ class Match:
         """Which limit the run passed, once the channel has timed out."""
         settings = self._arena.settings
         if self.clock.stopped:
-            return f"It had not ended {settings.scoring_limit:g} s after it asked to be scored (scoring_limit)."
+            return f"It had no score {settings.scoring_limit:g} s after it asked for one (scoring_limit)."
         if self.clock.started:
             spent = self.clock.training_seconds
             return f"It was still training after {spent:.0f} s, with a budget of {settings.budget:g} s."
@@ -79,6 +80,8 @@ class Match:
             case "drew" if self.clock.started:
                 self.tokens += int(message.number("tokens"))
                 self.clock.drew(int(message.number("tokens")))
+            case "finished" if self.score:
+                self._channel.deadline = min(self._channel.deadline, time.monotonic() + LEAVING_SECONDS)
             case "score":
                 self._score(message)
             case _:

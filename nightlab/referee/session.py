@@ -11,10 +11,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
-from nightlab.corpus.batches import batches
+from nightlab.corpus.batches import Rows
 from nightlab.corpus.store import Tokens, map_tokens
 from nightlab.device import take_turn
 from nightlab.errors import LabError
@@ -54,12 +55,13 @@ class Session(ABC):
 
 
 class TrainingSession(Session):
-    _tokens: Tokens
+    _rows: Callable[[int], Rows]  # by length: a second loader goes on where the first stands
 
     def start_clock(self) -> None:
         with _TALKING:
             if self._started is None:
-                self._tokens, self._started = self._start()
+                tokens, self._started = self._start()
+                self._rows = cache(lambda length: Rows(tokens, length, self.rules.seed))
 
     def batches(self, rows: int, length: int, split: str) -> Iterator[tuple[Tokens, int]]:
         if split != "train":
@@ -70,9 +72,11 @@ class TrainingSession(Session):
         while self._started is None and (batch := self._warm_up_batch(rows, length)) is not None:
             yield batch, 1
         self.start_clock()
-        for batch, epoch in batches(self._tokens, rows, length, self.rules.seed):
-            self.tell("drew", tokens=rows * length)
-            yield batch, epoch
+        while True:
+            with _TALKING:
+                drawn = self._rows(length).take(rows)
+                self.tell("drew", tokens=rows * length)
+            yield drawn
 
     @abstractmethod
     def _start(self) -> tuple[Tokens, float]:
@@ -112,6 +116,7 @@ class RefereedSession(TrainingSession):
                 unfinished.replace(self._folder / WEIGHTS)
             except (LabError, OSError) as error:
                 note(f"The model was not saved: {error}")
+        self.tell("finished")
         return float(question.fields["bpb"])
 
     def _start(self) -> tuple[Tokens, float]:
