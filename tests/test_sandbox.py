@@ -144,6 +144,11 @@ def test_a_run_is_ended_at_its_caps(body, limits, reason):
     assert not Path(f"{arena.compiled}.run").exists()
 
 
+def test_a_run_that_never_starts_its_clock_leaves_nothing_in_the_compile_cache(arena):
+    script = b"import os; print(os.makedirs(os.environ['TRITON_CACHE_DIR'] + '/half a library')); os.kill(0, 9)"
+    assert [judge(script, arena).log for _ in range(2)] == ["None\n"] * 2
+
+
 def test_the_disk_cap_holds_when_another_program_frees_space(tmp_path):
     (ballast := tmp_path / "ballast").write_bytes(bytes(10**8))
     script = b"import time; time.sleep(1); open('mine', 'wb').write(bytes(4 * 10**7)); time.sleep(600)"

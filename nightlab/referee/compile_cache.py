@@ -40,6 +40,7 @@ class CompileCache:
         (self.folder / "tmp").mkdir(parents=True, exist_ok=True)
         os.utime(self.folder)
         self._opened = self.folder.stat().st_ctime_ns
+        self.seal()  # a run that is killed before its clock starts may leave half a library, which torch would load
         return self
 
     def seal(self) -> None:
@@ -60,11 +61,10 @@ class CompileCache:
             self._lock.release()
 
     def _roll_back(self) -> None:
-        """Without a seal the run got no further than its warm-up, and all that it compiled stays."""
-        sealed = json.loads(self._seal.read_bytes()) if self._seal.exists() else None
+        sealed = json.loads(self._seal.read_bytes())
         sizes, scratch = [], f"{self.folder}/tmp/"
         for path, status in entries_under(str(self.folder)):
-            version, digest = (_version(status), "") if sealed is None else sealed.get(path, (None, ""))
+            version, digest = sealed.get(path, (None, ""))
             is_scratch = path.startswith(scratch) and not path.startswith(scratch + "torchinductor_")
             if not is_scratch and version == _version(status) and (not digest or digest == sha256_of(Path(path))):
                 sizes.append(status.st_size)
@@ -74,7 +74,7 @@ class CompileCache:
                 Path(path).unlink()
         if self._starts_empty or sum(sizes) > MAX_BYTES or len(sizes) > MAX_FILES:
             remove_tree(self.folder)
-        self._seal.unlink(missing_ok=True)
+        self._seal.unlink()
 
 
 def plain_name(folder: Path) -> Path:
