@@ -24,6 +24,8 @@ from conftest import (
 
 from nightlab.lab import Lab
 
+ENDLESS = SCRIPT.replace("STRENGTH = 0.5", "time.sleep(600)")
+
 
 def with_strength(value):
     return SCRIPT.replace("= 0.5", f"= {value}")
@@ -184,6 +186,23 @@ def test_hours_end_a_night(lab):
     assert len(rows(lab)) == 1
 
 
+def test_hours_count_a_suspend(lab):
+    program = """
+import os, time
+from nightlab.cli import main
+awake = time.time
+time.time = lambda: awake() + 7200 * os.path.exists("woken")
+main()
+"""
+    with subprocess.Popen([sys.executable, "-c", program, "run", "--hours", "1"], cwd=lab) as night:
+        wait_until(lambda: rows(lab))
+        (lab / "woken").touch()
+        try:
+            assert night.wait(60) == 0
+        finally:
+            night.kill()
+
+
 def test_try_keeps_or_reverts_the_working_copy(lab):
     (lab / "train.py").write_text(with_strength(0.9))
     nightlab("try", "-m", "stronger", cwd=lab)
@@ -219,9 +238,11 @@ def test_uncommitted_work_stops_no_night_from_resuming_and_is_not_lost_unwarned(
 
 
 @pytest.mark.parametrize("timeout_signal", [signal.SIGTERM, signal.SIGKILL])
-def test_try_outlives_its_caller_and_spares_later_edits(lab, timeout_signal):
+def test_try_outlives_its_caller_and_spares_later_edits(lab, timeout_signal, monkeypatch):
+    monkeypatch.setenv("NIGHTLAB_BUDGET", "100")
     nightlab("run", "--experiments", 1, "--agent", "cmd:true", cwd=lab)
-    (lab / "train.py").write_text(with_strength(0.1) + "while not Path('go').exists(): time.sleep(0.05)\n")
+    gate = "while not Path('go').exists(): time.sleep(0.05)"
+    (lab / "train.py").write_text(with_strength(0.1).replace("time.sleep(SECONDS)", gate))
     with started("try", "-m", "slow", cwd=lab) as caller:
         pid = wait_until(Lab(lab).holder)
         run = wait_until(lambda: running_script(pid))
@@ -237,7 +258,7 @@ def test_try_outlives_its_caller_and_spares_later_edits(lab, timeout_signal):
 
 
 def test_ctrl_c_cancels_a_try_and_keeps_the_edit(lab):
-    edit = SCRIPT + "time.sleep(600)\n"
+    edit = ENDLESS
     (lab / "train.py").write_text(edit)
     with started("try", "-m", "slow", cwd=lab, stdout=subprocess.PIPE) as caller:
         assert any("run 1: slow" in line for line in caller.stdout)
@@ -250,7 +271,7 @@ def test_ctrl_c_cancels_a_try_and_keeps_the_edit(lab):
 
 @pytest.mark.parametrize("moment", ["launching", "printing"])
 def test_ctrl_c_cancels_a_try_whatever_its_caller_is_doing(lab, moment):
-    (lab / "train.py").write_text(SCRIPT + "time.sleep(600)\n")
+    (lab / "train.py").write_text(ENDLESS)
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     os.write(writer, b"\n" * 2**20)  # a full pipe holds the caller in its first print

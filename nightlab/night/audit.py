@@ -40,31 +40,31 @@ def time_for_audit(runs: Sequence[Run], workers: int, whole_night: float) -> flo
 def audit(
     runs: Sequence[Run], git: Repository, crew: Crew, broadcast: Broadcast, seeds: int, deadline: float = math.inf
 ) -> Audit:
-    """Uses fewer seeds where another pair of runs would pass the deadline, which is on the monotonic clock."""
+    """Uses fewer seeds where another pair of runs would pass the deadline, which is a Unix time."""
     sides = {"baseline": runs[0], "best": incumbent_of(runs)}
     if sides["baseline"].script == sides["best"].script:
         raise LabError(f"Night {runs[0].tag} has kept no change, so there is nothing to audit.")
     scores: dict[str, list[float]] = {name: [] for name in sides}
-    to_start, started, longest, began = [*sides] * seeds, 0, 0.0, time.monotonic()
+    to_start, started, longest, began = [*sides] * seeds, 0, 0.0, time.time()
     with crew.cancelling():
-        while sum(map(len, scores.values())) < len(to_start) and time.monotonic() < deadline:
+        while sum(map(len, scores.values())) < len(to_start) and time.time() < deadline:
             if crew.idle and started < len(to_start):
                 is_optional = started % 2 == 0 and started >= 2 * FEWEST_SEEDS
-                if is_optional and time.monotonic() + 1.1 * longest * (1 if crew.size > 1 else 2) > deadline:
+                if is_optional and time.time() + 1.1 * longest * (1 if crew.size > 1 else 2) > deadline:
                     del to_start[started:]
                     continue
                 name, started = to_start[started], started + 1
                 crew.start(Job(git.read(sides[name].script), name, secrets.randbits(31), "test"))
                 continue
             broadcast.update(AUDITING)
-            if result := crew.wait(min(1, deadline - time.monotonic())):
+            if result := crew.wait(min(1, deadline - time.time())):
                 name, longest = result.job.description, max(longest, result.outcome.total_seconds)
                 note(result.disturbance or _take_score(name, sides[name], result.outcome, scores[name]))
     if (pairs := min(map(len, scores.values()))) < FEWEST_SEEDS:
         raise LabError("The audit did not fit in the hours.")
     scores = {name: each[:pairs] for name, each in scores.items()}
     gain, margin = difference(scores["baseline"], scores["best"])
-    seconds = time.monotonic() - began
+    seconds = time.time() - began
     return Audit(sides["best"].commit, scores["baseline"], scores["best"], gain, margin, runs[-1].gain, seconds)
 
 

@@ -25,11 +25,11 @@ from nightlab.text import note, say
 def run(
     lab: Lab, settings: Settings, tag: str | None, origin: str | None, experiments: int | None, hours: float | None
 ) -> None:
-    deadline = math.inf if hours is None else time.monotonic() + 3600 * hours
+    deadline = math.inf if hours is None else time.time() + 3600 * hours  # the wall clock runs on in a suspend
     _outlast_the_terminal()
     with open_night(lab, settings, tag, origin) as night:
         try:
-            if run_night(night, experiments, deadline - time.monotonic()) and _has_gained(night):
+            if run_night(night, experiments, deadline - time.time()) and _has_gained(night):
                 _audit_in_time(night, deadline)
         except KeyboardInterrupt:  # how a night without limits ends
             if not night.runs:
@@ -84,7 +84,7 @@ def _has_gained(night: Night) -> bool:
 
 
 def _audit_in_time(night: Night, deadline: float) -> None:
-    if time.monotonic() + audit_seconds(night.runs, FEWEST_SEEDS, night.crew.size) / 2 > deadline:
+    if time.time() + audit_seconds(night.runs, FEWEST_SEEDS, night.crew.size) / 2 > deadline:
         note("The hours were too few for an audit.")
         return
     try:

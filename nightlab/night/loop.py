@@ -13,13 +13,13 @@ from nightlab.text import note
 
 def run_night(night: Night, experiments: int | None, seconds: float) -> bool:
     """Says whether it was the time that ran out. Enough of it is left for an audit."""
-    deadline = time.monotonic() + seconds
+    deadline = time.time() + seconds
     with closing(Desk(night, experiments, deadline)) as desk, staying_awake(), night.crew.cancelling():
         night.publish()
         while True:
             left = math.inf  # the first baseline is always seen through
             if night.runs:
-                left = deadline - time.monotonic() - time_for_audit(night.runs, night.crew.size, seconds)
+                left = deadline - time.time() - time_for_audit(night.runs, night.crew.size, seconds)
             if has_time := left > night.seconds_for_a_run:
                 desk.tend()
             if has_time and night.crew.idle and _start_next(night, desk, may_repeat=experiments != 0):
