@@ -11,6 +11,7 @@ import pytest
 from conftest import ROOT, git, nightlab, started, wait_until
 from learners import CPU, TINY_FLAGS, files_of, learner_command, put, sums, words
 
+from nightlab.device import find_device, take_turn
 from nightlab.errors import LabError
 from nightlab.learner.learner import Learner
 from nightlab.learner.memory import Memory
@@ -55,6 +56,7 @@ def load_everything(weights, cache):
 def test_a_first_read_gains_grows_and_has_nothing_to_forget(first, tmp_path, monkeypatch):
     weights, outcome = first
     assert outcome["gain"] > 4 and outcome["forgetting"] is None and outcome["is_finished"]
+    assert (weights / "learner.png").read_bytes().startswith(b"\x89PNG")
     facts = info(weights)
     assert facts["bytes_read"] == pytest.approx(outcome["bytes"], abs=20) and 25_000 < outcome["bytes"] < 30_000
     assert facts["births"] > 0 and facts["parameters"] - facts["resident_parameters"] == (4 + facts["births"]) * 1536
@@ -78,6 +80,25 @@ def test_text_named_as_held_out_is_scored_and_never_read(tmp_path):
     assert all(each in sums(2000, 1) for each in memory.held_out["sums"])
     assert all(each in sums(4000) for each in memory.reservoir["sums"])
     assert len(learner_command("write", "1 + ", "--best", "--bytes=9", "--weights", tmp_path / "w").stdout) == 14
+
+
+def test_a_subject_of_a_few_words_does_not_sway_the_gain(texts, weights, tmp_path):
+    put(tmp_path, {"stray.txt": random.Random(0).randbytes(50).hex().encode()})
+    outcome = read(texts / "sums.txt", tmp_path / "stray.txt", "--weights", weights)
+    gains = {each["subject"]: each["before"] - each["after"] for each in outcome["subjects"] if each["is_given"]}
+    assert 0 < abs(outcome["gain"] - gains["sums"]) < 0.03 * abs(gains["stray"] - gains["sums"])
+
+
+def test_a_dry_run_that_waits_for_the_device_scores_the_weights_as_they_then_are(texts, weights):
+    turn = take_turn(find_device("cpu"))
+    arguments = ("learner", "read", texts / "sums.txt", "--weights", weights, "--minutes=0", "--json", *TINY_FLAGS)
+    with started(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            assert any("Waiting for another run" in line for line in process.stderr)
+            shutil.rmtree(weights)
+        finally:
+            turn.release()
+        assert json.loads(process.communicate(timeout=120)[0])["forgetting"] is None
 
 
 def test_a_dry_run_changes_no_stored_byte_and_says_what_got_worse(texts, weights):
@@ -126,6 +147,8 @@ def test_a_read_that_is_stopped_and_resumed_ends_as_one_that_was_not(texts, weig
         whole["bytes"],
     )
     (one, ones), (two, twos) = (load_everything(each, tmp_path) for each in (weights, other))
+    rises = [each["after"] - each["before"] for each in ended["subjects"] if each["subject"] != "sums"]
+    assert ended["forgetting"] == pytest.approx(sum(rises) / 2)
     assert one.state.loss == two.state.loss and all(a.equal(b) for a, b in zip(ones, twos, strict=True))
 
 

@@ -147,6 +147,20 @@ def test_a_short_subject_that_grows_keeps_read_and_held_out_text_apart(size, mor
     assert not any(each in passage for each in first.given["a"] for passage in later.fresh["a"])
 
 
+def test_a_grown_subject_is_the_same_job_when_its_read_resumes():
+    old, added = (random.Random(seed).randbytes(600_000) for seed in (1, 2))
+    first = syllabus_of({"a": old})
+    grown = syllabus_of({"a": old + added}, finished(first))
+    assert syllabus_of({"a": old + added}, grown.memory_after({"a": 50_000})).digest == grown.digest
+    assert set() < set(grown.known["a"]) < set(first.given["a"]) and not set(grown.known["a"]) & set(grown.fresh["a"])
+
+
+def test_text_that_has_all_been_read_is_named_as_such():
+    first = syllabus_of({"notes": sums(50_000)})
+    with pytest.raises(LabError, match="read all of this text before"):
+        Syllabus.of({"one": Passages.of(list(first.fresh["notes"])[:3])}, {}, finished(first), 2**20, ["notes"])
+
+
 def test_all_of_a_named_held_out_text_stays_unread_and_a_repeat_is_the_same_job():
     texts, held_out = {"a": sums(50_000), "val": words(200_000)}, {"other": words(200_000)}
     first = syllabus_of(texts, None, held_out)

@@ -3,13 +3,13 @@
 import math
 import signal
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from nightlab.device import find_device
+from nightlab.device import Device, find_device
 from nightlab.errors import LabError
 from nightlab.interrupts import noting
 from nightlab.learner.describing import sized
@@ -18,7 +18,7 @@ from nightlab.learner.opening import open_or_make, seed_of, turn_on
 from nightlab.learner.reading import Reading
 from nightlab.learner.recipe import parse_changes
 from nightlab.learner.state import Manifest, Outcome
-from nightlab.learner.store import for_looking, for_saving
+from nightlab.learner.store import Store, for_looking, for_saving
 from nightlab.learner.subjects import gather
 from nightlab.learner.syllabus import Syllabus
 from nightlab.learner.writing import write
@@ -46,8 +46,7 @@ class Lesson:
         note(f"device: {(device := find_device(settings.device))}")
         texts = gather(self.paths, settings.cache, column)
         held_out = gather(self.held_out, settings.cache, column) if self.held_out else {}
-        opened = for_saving(self.weights) if self.is_saved else for_looking(self.weights, settings.cache, True)
-        with opened as store, turn_on(device):
+        with self._opened(device, settings.cache) as store:
             latest = store.manifest.latest if store.manifest else None
             learner = open_or_make(store, self.preset, changes, device.kind, seed_of(settings))
             memory, state = Memory.load(store), learner.state
@@ -59,7 +58,25 @@ class Lesson:
             note(f"data: {sized(reading.stream.length)} of {one_line(', '.join(syllabus.fresh))}{resumed}, for {model}")
             with noting(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as is_stopped:  # it ends between two steps
                 display = _Display(self, is_stopped)
-                return reading.run(math.inf if self.minutes is None else 60 * self.minutes, self.is_saved, display)
+                outcome = reading.run(math.inf if self.minutes is None else 60 * self.minutes, self.is_saved, display)
+            self.plot(store.manifest)
+            return outcome
+
+    def plot(self, manifest: Manifest | None) -> None:
+        if self.is_saved and manifest:
+            from nightlab.learner.pictures import draw_history, save_picture
+
+            save_picture(draw_history(manifest), self.weights / "learner.png", "")
+
+    @contextmanager
+    def _opened(self, device: Device, cache: Path) -> Iterator[Store]:
+        """A second writer is refused at once. A dry run first waits for its turn, in which the weights may change."""
+        if self.is_saved:
+            with for_saving(self.weights) as store, turn_on(device):
+                yield store
+        else:
+            with turn_on(device), for_looking(self.weights, cache, True) as store:
+                yield store
 
 
 class _Display:
@@ -87,10 +104,8 @@ class _Display:
                     written = islice(write(learner, b"", 0, is_guarded, 0), SAMPLE_BYTES)
                     note(f"{name}: {one_line(''.join(each.text for each in written))}")
             self._sampled = time.monotonic()
-        if lesson.is_saved and (manifest := learner.store.manifest) is not self._plotted:
-            if manifest and self._plotted:
-                from nightlab.learner.pictures import draw_history, save_picture
-
-                save_picture(draw_history(manifest), lesson.weights / "learner.png", "")
+        if (manifest := learner.store.manifest) is not self._plotted:
+            if self._plotted:
+                lesson.plot(manifest)
             self._plotted = manifest
         return not self._is_stopped()

@@ -10,7 +10,7 @@ import numpy as np
 from nightlab.corpus.progress import progress
 from nightlab.errors import LabError
 from nightlab.learner import control, growth
-from nightlab.learner.exam import Score, mean_loss, papers_of, sit, standard_error
+from nightlab.learner.exam import BLOCK, Score, mean_loss, papers_of, sit, standard_error
 from nightlab.learner.learner import Learner
 from nightlab.learner.passages import Passages, Symbols
 from nightlab.learner.recipe import Recipe
@@ -70,7 +70,11 @@ class Reading:
                     break
         after = self._score("Scoring", context)
         changes = [_change(*key, before[key], after[key]) for key in before]
-        known = [each.after - each.before for each in changes if each.is_known]
+        rises = {key: (after[key].loss - score.loss, int(score.is_byte.sum())) for key, score in before.items()}
+        given = [rise for (_, is_given, _), rise in rises.items() if is_given]
+        known = [rise for (_, _, is_known), rise in rises.items() if is_known]
+        # A read that resumes already knows its own subjects, whose gain would hide what the others lose.
+        known = [rise for (_, is_given, _), rise in rises.items() if not is_given] or known
         outcome = Outcome(
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             bytes=self.stream.done - first,
@@ -79,8 +83,8 @@ class Reading:
             is_finished=self.stream.done == self.stream.length,
             is_saved=is_saved,
             reverts=self.reverts,
-            gain=float(np.mean([each.before - each.after for each in changes if each.is_given])),
-            forgetting=float(np.mean(known)) if known else None,
+            gain=-_mean(given),
+            forgetting=_mean(known) if known else None,
             worse=sorted(
                 {each.subject for each in changes if each.after - each.before > max(LEAST_RISE, 2 * each.error)}
             ),
@@ -199,6 +203,11 @@ def _checked(syllabus: Syllabus) -> dict[str, Passages]:
         for texts in (syllabus.given, others)
         for subject in sorted(texts)[:: max(1, math.ceil(len(texts) / (2 * CHECKED_SUBJECTS)))]
     }
+
+
+def _mean(rises: list[tuple[float, int]]) -> float:
+    """Each comes with the bytes that it rests on. Subjects count alike, unless they are only a few words."""
+    return float(np.average([rise for rise, _ in rises], weights=[min(size, BLOCK) for _, size in rises]))
 
 
 def _change(subject: str, is_given: bool, is_known: bool, before: Score, after: Score) -> Change:

@@ -40,6 +40,8 @@ class Shape(Checked):
 
 
 class Recipe(Shape):
+    """Stored with the weights. So a new field's default must keep what older weights do, and no field may go."""
+
     # Halting
     halt_prior: float = Field(default=0.072, gt=0, lt=1)
     halt_weight: float = Field(default=0.01, ge=0)

@@ -157,10 +157,11 @@ def _is_new(weights: Path) -> bool:
     if weights.is_file():
         raise LabError(f"{weights} is a file, and --weights takes a folder.")
     names = [path.relative_to(weights).as_posix() for path in (*weights.glob("[!.]*"), *weights.glob("experts/*"))]
-    if strangers := [name for name in names if name != "experts" and not re.match(FILE_PATTERN, name)]:
-        raise LabError(f"{weights} holds {strangers[0]} and no learner. Give --weights a new or empty folder.")
-    if any(name.startswith("experts/") for name in names):  # a learner's first commit comes before any expert's file
+    ours = {name for name in names if re.match(FILE_PATTERN, name)}
+    if any(name.startswith("experts/") for name in ours):  # a learner's first commit comes before any expert's file
         raise LabError(f"{weights} holds experts, but its {MANIFEST} is gone. Put it back, or use another folder.")
+    if strangers := [name for name in names if name != "experts" and name not in ours]:
+        raise LabError(f"{weights} holds {strangers[0]} and no learner. Give --weights a new or empty folder.")
     return True
 
 

@@ -46,10 +46,13 @@ class Syllabus:
                 given[subject] = _set_aside(text, stored, read_before)
             texts[subject] = text.isolating([*stored, *given.get(subject, NOTHING)])
         given = {subject: Passages.of(passages) for subject, passages in sorted(given.items()) if len(passages)}
-        unread = keys_in([*given.values(), *held_out.values(), *memory.held_out.values()])
+        still_held = merged(known, given, HELD_OUT_BYTES)  # as a read that resumes will find them
+        unread = keys_in([*given.values(), *held_out.values(), *still_held.values()])
         fresh = {subject: rest for subject, passages in texts.items() if len(rest := passages.without(unread)) > 1}
         if not fresh:
             raise LabError("Nothing is left to read: all of this text is held out.")
+        if not given and max(map(len, texts.values())) > SHORTEST_SUBJECT:
+            raise LabError("It has read all of this text before, so none can measure the gain. Add --held-out PATH.")
         if not given:
             raise LabError(f"That is too little text to hold some out. A subject needs {SHORTEST_SUBJECT} bytes.")
 
@@ -58,8 +61,8 @@ class Syllabus:
         reservoir = merged(old, {}, share := _fair_share(wishes, capacity))
         replay = {subject: rest for subject, passages in reservoir.items() if len(rest := passages.without(present))}
         untraced = sorted(set(subjects_read) - fresh.keys() - memory.reservoir.keys())
-        kept = Memory(merged(known, given, HELD_OUT_BYTES), reservoir)
-        return cls(fresh, replay, given, known, untraced, kept, share)
+        known = {subject: rest for subject, passages in known.items() if len(rest := passages.without(present))}
+        return cls(fresh, replay, given, known, untraced, Memory(still_held, reservoir), share)
 
     @property
     def digest(self) -> str:
