@@ -71,7 +71,7 @@ class Reading:
         after = self._score("Scoring", context)
         changes = [_change(*key, before[key], after[key]) for key in before]
         rises = {key: (after[key].loss - score.loss, int(score.is_byte.sum())) for key, score in before.items()}
-        given = [rise for (_, is_given, _), rise in rises.items() if is_given]
+        falls = [(-rise, size) for (_, is_given, _), (rise, size) in rises.items() if is_given]
         known = [rise for (_, _, is_known), rise in rises.items() if is_known]
         # A read that resumes already knows its own subjects, whose gain would hide what the others lose.
         known = [rise for (_, is_given, _), rise in rises.items() if not is_given] or known
@@ -83,7 +83,7 @@ class Reading:
             is_finished=self.stream.done == self.stream.length,
             is_saved=is_saved,
             reverts=self.reverts,
-            gain=-_mean(given),
+            gain=_mean(falls),
             forgetting=_mean(known) if known else None,
             worse=sorted(
                 {each.subject for each in changes if each.after - each.before > max(LEAST_RISE, 2 * each.error)}
