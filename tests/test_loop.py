@@ -132,10 +132,10 @@ def test_a_brief_that_vanishes_or_is_garbled_does_not_end_the_night(lab):
 
 def test_a_hung_run_does_not_pass_the_hours(lab):
     agent = "cmd:sed -i.old 's/^STRENGTH/time.sleep(600); STRENGTH/' train.py"
-    assert (
-        "no time for another run"
-        in nightlab("run", "--agent", agent, "--hours", 6 / 3600, "--budget", 1, cwd=lab).stderr
-    )
+    nightlab("run", "--experiments", 1, "--budget", 1, cwd=lab)  # the opening runs
+    said = nightlab("run", "--agent", agent, "--hours", 14 / 3600, "--budget", 1, cwd=lab).stderr
+    assert "(cmd)" in said and "no time for another run" in said
+    assert "cmd" not in proposers(lab)
 
 
 def test_a_last_repair_that_fails_holds_nothing_up(lab, tmp_path):

@@ -195,9 +195,9 @@ time.time = lambda: awake() + 7200 * os.path.exists("woken")
 main()
 """
     with subprocess.Popen([sys.executable, "-c", program, "run", "--hours", "1"], cwd=lab) as night:
-        wait_until(lambda: rows(lab))
-        (lab / "woken").touch()
         try:
+            wait_until(lambda: rows(lab))
+            (lab / "woken").touch()
             assert night.wait(60) == 0
         finally:
             night.kill()

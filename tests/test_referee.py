@@ -20,6 +20,7 @@ def uniform(x):
 def finish(model=uniform):
     return prepare.evaluate_bpb(model, tokenizer, 16)
 """
+TRAIN = "prepare.start_clock(); next(prepare.make_dataloader(tokenizer, 1, 8, 'train'))"
 DAEMON = "subprocess.Popen(['sleep', '600'], start_new_session=True)"
 
 
@@ -99,7 +100,8 @@ def test_a_run_that_breaks_a_rule_gets_no_score(arena, body, status, reason):
     ("body", "status"),
     [
         ("finish(); os.abort()", "ok"),
-        ("import threading; threading.Thread(target=time.sleep, args=[600]).start(); finish()", "ok"),
+        (f"import threading; threading.Thread(target=time.sleep, args=[600]).start(); {TRAIN}; finish()", "ok"),
+        (f"finish(); time.sleep(11); {TRAIN}", "invalid"),
         ("prepare.save_weights = lambda *_: (b'1' * 10**9, time.sleep(600)); finish()", "ok"),
         ("os.abort(); finish()", "crash"),
         ("finish(); 1 / 0", "crash"),

@@ -80,7 +80,10 @@ def _supervise(match: Match, run: Child) -> tuple[Status, str]:
     except Foul as foul:
         return "invalid", str(foul)
     except TimeoutError:
-        return ("ok", "") if match.score else ("timeout", match.lateness())
+        if not match.score:
+            return "timeout", match.lateness()
+        note("A run did not end after its score, so it was ended. It may have a thread that is no daemon.")
+        return "ok", ""
     if exit_status - 128 in signal.valid_signals():
         hint = ", which usually means that memory ran out" if exit_status - 128 == signal.SIGKILL else ""
         return ("ok", "") if match.score else ("crash", f"It was ended by signal {exit_status - 128}{hint}.")

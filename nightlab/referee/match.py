@@ -81,7 +81,8 @@ class Match:
                 self.tokens += int(message.number("tokens"))
                 self.clock.drew(int(message.number("tokens")))
             case "finished" if self.score:
-                self._channel.deadline = min(self._channel.deadline, time.monotonic() + LEAVING_SECONDS)
+                if self.tokens > self.warm_up_tokens:  # else it may be about to train, and should be told why not
+                    self._channel.deadline = min(self._channel.deadline, time.monotonic() + LEAVING_SECONDS)
             case "score":
                 self._score(message)
             case _:
