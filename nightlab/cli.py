@@ -292,10 +292,10 @@ def prepare_main(lab: Path) -> None:
         from nightlab.referee.arena import open_arena
         from nightlab.settings import load_settings
 
-        settings, usual = load_settings(lab, **context.params), load_settings(lab)
+        settings = load_settings(lab, **context.params)
         corpus = open_arena(settings).corpus
         for name in ("data", "num_shards", "cache"):
-            if getattr(settings, name) != getattr(usual, name):
+            if context.params[name] is not None:
                 note(f"To train with this, put `{name}: {getattr(settings, name)}` in lab.yaml.")
         print(printable(f"Ready: {unigram_counts(corpus.public).sum():,} training tokens in {corpus.folder}"))
 

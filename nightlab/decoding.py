@@ -64,6 +64,8 @@ def as_text(content: BinaryIO, encoding: str) -> io.TextIOWrapper:
 
 def read_text(path: Path) -> str:
     """A whole file that a person saved."""
+    if path.is_fifo():  # finding the encoding would drain it
+        raise LabError(f"{path} is a pipe. Save its text in a file, and name that.")
     if (encoding := encoding_of(path)) is None:
         raise LabError(f"{path} is not text in an encoding that nightlab reads. Save it as UTF-8.")
     with unzipped(path) as (content, _):

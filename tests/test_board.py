@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import SHARED, nightlab
+from conftest import HEADER, NIGHTLAB, SHARED, nightlab
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -125,6 +125,11 @@ def test_a_file_of_something_else_is_refused(tmp_path):
     (tmp_path / "r.tsv").write_text("Dear diary\n")
     with pytest.raises(LabError, match="no row with a val_bpb"):
         read_rows(tmp_path / "r.tsv")
+
+
+def test_a_pipe_is_refused_and_not_shown_as_empty():
+    done = subprocess.run([NIGHTLAB, "board", "/dev/stdin"], input=HEADER, capture_output=True, text=True)
+    assert (done.returncode, "is a pipe" in done.stderr) == (2, True)
 
 
 def test_text_from_a_file_cannot_drive_the_terminal():

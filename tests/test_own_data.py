@@ -223,6 +223,18 @@ def test_tables_as_people_save_them(tmp_path, table):
     assert read(write(tmp_path, {"a.csv": table})) == ["a, b", 'c "d"']
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        [("", "type", "text"), (0, "text", "hello"), (1, "text", "there")],
+        [("id", "text"), (1, "class A:\n    def f(self, text, n):\n        pass"), (2, "a\n| a | text | b |\nb")],
+        [("text",), ("class A:\n    def f(self, text, n):\n        pass",), ("b",)],
+    ],
+)
+def test_a_row_that_holds_the_column_s_name_is_no_header(tmp_path, table):
+    assert read(write(tmp_path, {"a.csv": as_csv(table)})) == [row[-1] for row in table[1:]]
+
+
 def test_a_stray_nul_does_not_make_a_table_binary(tmp_path):
     assert read(write(tmp_path, {"a.csv": as_csv(zip(["text", "a\0", *TEXTS]))})) == ["a\0", *TEXTS]
 

@@ -128,15 +128,18 @@ def _find_header(head: list[str], path: Path, column: str) -> tuple[int, str]:
     tables = {
         each: [next(csv.reader([line], delimiter=each, skipinitialspace=True)) for line in head] for each in SEPARATORS
     }
-    found = [
-        (_filled(row), -index, len(row), separator)
+    is_outside_quotes = [
+        count % 2 == 0 for count in itertools.accumulate((line.count('"') for line in head), initial=0)
+    ]
+    found = [  # the first that looks like one, since a row of data may hold the column's name too
+        (is_outside_quotes[index], _filled(row) > 1, -index, _filled(row), len(row), separator)
         for separator, rows in tables.items()
         for index, row in enumerate(rows)
         if _plain(column) in map(_plain, row) and all(_filled(above) < max(2, _filled(row)) for above in rows[:index])
     ]
     if not found:
         raise NoTextColumn(path, column, max((row for rows in tables.values() for row in rows[:5]), key=_names_in))
-    _, index, width, separator = max(found)
+    _, _, index, _, width, separator = max(found)
     return -index, separator if width > 1 else NO_SEPARATOR
 
 
