@@ -216,7 +216,8 @@ def speed() -> None:
             knobs = {name: each.ladder[random.integers(STEPS + 1)] for name, each in ranges.items()}
             scripts[str(index)] = write_knobs(TRAIN, "cpu", knobs) + b"x = %d\n" % index * (index % 5 == 0)
             change = random.exponential(0.02)
-            trials.append(Trial("", "", "", None if index % 10 == 1 else 1.4 + change, str(index), "0", change))
+            status, score = ("crash", None) if index % 10 == 1 else ("discard", 1.4 + change)
+            trials.append(Trial("", status, "", score, str(index), "0", change))
         agent, brief = SearchAgent(0), Brief(program, TRAIN, 1.4, 0.003, "cpu", "", trials, scripts.__getitem__)
         seconds = []
         for _ in range(11):

@@ -52,7 +52,7 @@ class Night:
         if result is not None:
             result += knobs.get("offset", 0) + self.random.gauss(0, NOISE)
             change = result - self.brief.level
-        self.trials.append(Trial(description, "", "", result, script.decode(), parent, change))
+        self.trials.append(Trial(description, "crash" * (result is None), "", result, script.decode(), parent, change))
         if change is not None and change < -NOISE:
             self.brief = replace(self.brief, script=script, level=result)
 
@@ -171,6 +171,9 @@ def test_a_crash_in_new_code_is_not_blamed_on_the_knobs():
     night = Night([RATE], lambda knobs: None if "offset" in knobs else bowl(knobs))
     night.edit(offset=0, rate=0.01)
     night.trials.append(Trial("no edit", "crash", "", None, "", SCRIPT.decode()))
+    night.trials.append(
+        Trial("twice", "discard", "", None, write_knobs(SCRIPT, "cpu", {"rate": 0.01}).decode(), SCRIPT.decode())
+    )
     history = Reader().read(night.brief, {"rate": 0.5})
     assert (history.crashes, history.tried) == ([], {(0.5,), (0.01,)})
 

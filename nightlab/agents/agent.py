@@ -10,7 +10,7 @@ from typing import Protocol
 @dataclass(frozen=True)
 class Trial:
     description: str
-    status: str  # keep, discard or crash
+    status: str  # keep, discard, crash, or overtaken: it won late, and runs again
     verdict: str
     val_bpb: float | None
     script: str  # a key for Brief.read_script

@@ -59,7 +59,7 @@ class Reader:
             if trial.val_bpb is not None and math.isfinite(trial.val_bpb):
                 scored[trial.script] = index
                 moves += [index] * has_moved
-            elif has_moved and parent and code == parent[1]:
+            elif trial.status == "crash" and has_moved and parent and code == parent[1]:
                 crashes.append(setting)
 
         # A move says little without the run that it started from, whose code may be its own.

@@ -67,7 +67,7 @@ def _history(brief: Brief, shrink: int) -> dict[str, str]:
     within_noise = [trial for trial in discarded if trial.change is not None and trial.change <= brief.noise]
     near = heapq.nsmallest(max(NEAR_MISSES // shrink, 1), within_noise, key=lambda trial: trial.change or 0)
     near_ids = set(map(id, near))
-    memos = latest([trial for trial in brief.trials if trial.memo], MEMOS)
+    memos = latest([trial for trial in brief.trials if trial.memo and trial.status != "overtaken"], MEMOS)
     return {
         "Kept": listed(kept, KEPT),
         "Near misses: not kept, but no worse than the noise": _marked(map(_row, near)),

@@ -38,7 +38,7 @@ def brief_of(night: Night, program: str, crashed: Run | None = None, queued: Seq
     trials = [
         Trial(r.description, r.status, r.verdict, r.val_bpb, r.script, r.parent, r.change, r.proposer, r.memo)
         for r in (*night.earlier_runs, *runs)
-        if r.status in ROWS
+        if r.status in (*ROWS, "overtaken")
     ]
     return Brief(
         program=program,
