@@ -76,7 +76,7 @@ class Station:
     def _judge(self, script: bytes, seed: int | None, split: HeldOut) -> Outcome:
         assert self._worker
         keeper = Keeper(functools.partial(self._ask, "wants"), self._send_weights)
-        return self._worker.judge(Job(script, "", seed, split, keeper, self._cancelled))
+        return self._worker.judge(Job(script, "", seed, split, keeper, cancelled=self._cancelled))
 
     def _send_weights(self, weights: Path) -> None:
         with weights.open("rb") as file:

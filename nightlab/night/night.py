@@ -153,7 +153,7 @@ class Night:
         started = Started(run, edit, self._standing.keeps, self.lab.incoming / str(number))
         keeper = Keeper(partial(self._may_be_kept, started), partial(hold_weights, started.weights))
         seed = None if seed is None else (seed + number) % 2**32
-        job = Job(self.git.read(run.script), run.description, seed, keeper=keeper)
+        job = Job(self.git.read(run.script), run.description, seed, "val", keeper, self.script if self.runs else None)
         self.running[job] = started
         self.crew.start(job)
 

@@ -39,7 +39,6 @@ class Crew:
         self._news: queue.SimpleQueue[Result | Exception | None] = queue.SimpleQueue()
         self._owed: set[Job] = set()
         self._losses: Counter[Job] = Counter()
-        self._sound_script: bytes | None = None  # the latest to score
         self._retiring = threading.Lock()
 
     @property
@@ -107,9 +106,7 @@ class Crew:
                 if (outcome := self._measure(job, worker, shares_lost)) is None:
                     continue
                 failures = 0 if outcome.status == "ok" else failures + 1
-                if failures == 0:
-                    self._sound_script = job.script
-                elif failures % SUSPICIOUS_FAILURES == 0 and self._retires(worker, job):
+                if failures and failures % SUSPICIOUS_FAILURES == 0 and self._retires(worker, job):
                     self._jobs.put(job)
                     return True
                 self._news.put(Result(job, outcome, worker.name))
@@ -140,9 +137,9 @@ class Crew:
 
     def _retires(self, worker: Worker, job: Job) -> bool:
         """A faulty device fails at once, so it is always free and would take every job. The last worker stays."""
-        if self.size == 1 or self._sound_script is None:
+        if self.size == 1 or job.proven is None:
             return False
-        outcome = worker.judge(Job(self._sound_script, "a check of this worker", None, cancelled=job.cancelled))
+        outcome = worker.judge(Job(job.proven, "a check of this worker", None, cancelled=job.cancelled))
         with self._retiring:
             if outcome.status == "ok" or self.size == 1 or job.cancelled.is_set():
                 return False

@@ -25,6 +25,7 @@ class Job:
     seed: int | None
     split: HeldOut = "val"
     keeper: Keeper | None = None  # called from the worker's thread
+    proven: bytes | None = None  # a script that has scored, to check a worker with
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
