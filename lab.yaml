@@ -18,6 +18,7 @@ model:            # Empty: the agent's own default
 effort:           # how hard the model thinks, in the agent's own words: low, medium, high
 agent_args:       # more arguments for claude or codex; for chat, more request fields as JSON
 chat_url: https://api.openai.com/v1
+agent_shares_device:  # yes: the agent thinks only between runs. Empty: yes for chat at this machine's address
 input_price:      # dollars for a million tokens, for agents that report no cost
 output_price:
 max_cost:         # dollars that a night may spend

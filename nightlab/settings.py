@@ -48,6 +48,7 @@ class Settings(BaseModel):
     effort: str | None = None
     agent_args: str = ""
     chat_url: str = "https://api.openai.com/v1"
+    agent_shares_device: bool | None = None
     input_price: float | None = Field(None, ge=0)  # dollars for a million tokens
     output_price: float | None = Field(None, ge=0)
     max_cost: float | None = Field(None, gt=0)  # dollars

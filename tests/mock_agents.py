@@ -69,6 +69,7 @@ def mock_chat(folder, answer):
     with _isolated(folder, answer) as (server, patch, _):
         patch.setenv("NIGHTLAB_CHAT_URL", f"{server.url}/v1")
         patch.setenv("NIGHTLAB_MODEL", "mock")
+        patch.setenv("NIGHTLAB_AGENT_SHARES_DEVICE", "no")
         patch.setenv("OPENAI_API_KEY", KEY)
         yield server
 

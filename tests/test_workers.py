@@ -1,6 +1,7 @@
 """The loop with many workers, whose order of finishing the tests choose. test_cluster.py has real ones."""
 
 import itertools
+import math
 import queue
 import threading
 import time
@@ -17,13 +18,18 @@ from mock_servers import Say
 
 from bench.labs import TAG, disagreements
 from bench.simulated_night import World, keeps_in_time
+from nightlab.agents.agent import Unavailable
+from nightlab.agents.checking import Busy
 from nightlab.device import Device, Turn, take_turn
+from nightlab.files import write_atomically
 from nightlab.lab import Lab
 from nightlab.night.audit import audit, audit_seconds
+from nightlab.night.briefing import brief_of
 from nightlab.night.loop import run_night
 from nightlab.night.night import open_night
 from nightlab.night.observations import Observation, history_of
 from nightlab.night.repository import Repository
+from nightlab.night.setbacks import PATIENCE, Setbacks
 from nightlab.record.board import Board
 from nightlab.record.ledger import Edit, experiments
 from nightlab.referee.outcome import Outcome
@@ -103,6 +109,7 @@ def test_a_late_run_is_judged_against_its_parent_and_a_winner_is_measured_again(
     with night_of(lab, 2, gates) as night:
         run = race(night, gates, late, STRONGER)
         assert (run.status, run.behind) == (first, 1)
+        assert [trial.val_bpb for trial in brief_of(night, "").trials][-1] == run.val_bpb
         assert (run.change, run.level) == pytest.approx((run.val_bpb - 1.5, 1.3), abs=1e-4)
     with night_of(lab, 2, agent="cmd:false") as night:  # a stop in between loses nothing
         run_night(night, 2, 1e6)
@@ -243,8 +250,9 @@ def test_simulated_workers_gain_faster_and_keep_only_what_helps():
 def test_a_broken_worker_is_retired_and_the_night_goes_on(lab):
     with night_of(lab, 2) as night:
         run_night(night, 1, 1e6)
+    with night_of(lab, 2) as night:  # resumed, and nothing scores until it is retired
         sound, broken = night.workers
-        sound.judge = lambda job, judge=sound.judge: (time.sleep(0.5 * (night.crew.size > 1)), judge(job))[1]
+        sound.judge = lambda job, judge=sound.judge: (wait_until(lambda: night.crew.size == 1), judge(job))[1]
         broken.judge = lambda job: Outcome("crash", reason="CUDA error: uncorrectable ECC error", total_seconds=1)
         run_night(night, 12, 1e6)
         assert night.crew.size == 1 and len(rows(lab)) == 13
@@ -284,7 +292,7 @@ def test_an_audit_that_meets_its_deadline_reports_the_pairs_that_ended(lab):
         count = itertools.count()
         for each in night.workers:
             each.judge = lambda job, judge=each.judge: (next(count) < 5 or job.cancelled.wait(9), judge(job))[1]
-        result = audit(night.runs, night.git, night.crew, night.broadcast, 3, time.monotonic() + 2)
+        result = audit(night.runs, night.git, night.crew, night.broadcast, 3, time.time() + 2)
     assert (result.baseline, result.best) == ([1.5] * 2, [1.3] * 2)
 
 
@@ -302,3 +310,47 @@ def test_open_requests_never_hold_most_of_the_money(lab, tmp_path):
     with mock_chat(tmp_path, reply), night_of(lab, 8, agent="chat", budget=60, **prices) as night:
         run_night(night, 8, 1e6)
     assert 0.06 < max(held) <= 0.16 and len(rows(lab)) == 9
+
+
+def test_a_model_on_this_machine_never_thinks_during_a_run(lab, tmp_path, monkeypatch):
+    beside, numbers = [], itertools.count()
+
+    def reply(request):
+        for _ in range(10):
+            beside.extend(night.running)
+            time.sleep(0.03)
+        label = next(numbers)
+        return Say(block("STRENGTH = 0.5", f"STRENGTH = 0.{5 - label}") + f"Change: weaker {label}")
+
+    with mock_chat(tmp_path, reply):
+        monkeypatch.delenv("NIGHTLAB_AGENT_SHARES_DEVICE")
+        with night_of(lab, 1, agent="chat", budget=0.01) as night:
+            night.workers[0].judge = lambda job, judge=night.workers[0].judge: (time.sleep(0.2), judge(job))[1]
+            run_night(night, 3, 1e6)
+    assert beside == [] and [row[4] for row in rows(lab)] == ["baseline", "weaker 1", "weaker 2", "weaker 3"]
+
+
+def test_saving_the_brief_again_and_again_does_not_use_up_max_cost(lab, tmp_path):
+    prompts = []
+
+    def reply(request):
+        prompts.append(str(request))
+        for save in range(6 * (len(prompts) == 2)):
+            write_atomically(lab / "program.md", f"Draft {save}".encode())
+            night.crew.wake()
+            time.sleep(0.2)
+        return Say(block("LABEL = 0", f"LABEL = {len(prompts)}") + f"Change: label {len(prompts)}", (2000, 100))
+
+    prices = {"input_price": 10, "output_price": 1, "max_cost": 5}
+    with mock_chat(tmp_path, reply), night_of(lab, 1, agent="chat", budget=60, **prices) as night:
+        run_night(night, 1, 1e6)
+        assert night.ledger.spent(TAG) == pytest.approx(3 * 0.0201)
+    assert "Draft 5" in prompts[2] and rows(lab)[1][4] == "label 3"
+
+
+@pytest.mark.parametrize(("refusal", "is_hopeless"), [(Unavailable, True), (Busy, False)])
+def test_an_empty_account_is_given_up_and_a_quota_is_waited_for(refusal, is_hopeless):
+    setbacks = Setbacks()
+    for _ in range(PATIENCE):
+        setbacks.note_failure(refusal("No.", time.time() + 3600), asked=math.inf)
+    assert setbacks.is_hopeless == is_hopeless

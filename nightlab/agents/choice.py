@@ -24,3 +24,12 @@ def make_agent(settings: Settings, workshop: Workshop) -> Agent:
 
             return Redacted(ChatAgent(settings))
     return Redacted(CommandAgent(command, settings, workshop))
+
+
+def shares_device(settings: Settings) -> bool:
+    """A model on this machine would slow each edit's run and not the incumbent's repeats, and so bias the verdict."""
+    if settings.agent_shares_device is not None or settings.agent.strip().lower() != "chat" or settings.ray:
+        return bool(settings.agent_shares_device)
+    from nightlab.agents.endpoint import is_loopback
+
+    return (settings.workers or 1) == 1 and is_loopback(settings.chat_url)

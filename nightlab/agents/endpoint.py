@@ -75,7 +75,7 @@ def complete(url: str, body: Mapping[str, Any], limit: float, call: Call) -> Com
 async def _post(url: str, body: Mapping[str, Any], limit: float, call: Call) -> bytes:
     """Asynchronous so that it can be cancelled: a closed connection also stops a local server's work."""
     deadline = time.monotonic() + limit
-    transport = openai.DefaultAsyncHttpxClient(trust_env=not _is_loopback(url))  # no proxy for this machine
+    transport = openai.DefaultAsyncHttpxClient(trust_env=not is_loopback(url))  # no proxy for this machine
     async with openai.AsyncOpenAI(
         base_url=url, api_key=key_for(url) or "none", max_retries=0, timeout=None, http_client=transport
     ) as client:
@@ -91,11 +91,11 @@ async def _post(url: str, body: Mapping[str, Any], limit: float, call: Call) -> 
 
 
 def key_for(url: str) -> str:
-    is_private = urlsplit(url).scheme == "https" or _is_loopback(url)
+    is_private = urlsplit(url).scheme == "https" or is_loopback(url)
     return os.environ.get("OPENAI_API_KEY", "").strip() if is_private else ""
 
 
-def _is_loopback(url: str) -> bool:
+def is_loopback(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nightlab.agents.agent import Call, Finished, Proposal
 from nightlab.agents.checking import OutOfMoney
-from nightlab.agents.choice import make_agent
+from nightlab.agents.choice import make_agent, shares_device
 from nightlab.agents.search import SearchAgent
 from nightlab.errors import LabError
 from nightlab.night.briefing import Program, brief_of, workshop_of
@@ -34,6 +34,7 @@ class Desk:
         self._purse, self._setbacks = Purse(night.ledger, night.tag, night.arena.settings.max_cost), Setbacks()
         self._thinking_seconds, self._idle_since = 0.0, math.inf  # that its last answer took; of a worker
         self._affordable, self._is_finished, self._why_search_ended = MOST_REQUESTS, False, ""
+        self._takes_turns = agent is not self._search and shares_device(night.arena.settings)
         if agent is not self._search:
             night.arena.require_sandbox()
             own = [run for run in night.runs if run.proposer == agent.name and run.status in ROWS]
@@ -42,6 +43,8 @@ class Desk:
                 if run.id not in repaired:
                     self._queue_repair(run)
         note(f"agent: {agent.name}. {self._check()}")
+        if self._takes_turns:
+            note("It shares the device, so it thinks only between runs. If it doesn't, set `agent_shares_device: no`.")
 
     @property
     def doing(self) -> str:
@@ -77,7 +80,9 @@ class Desk:
         if self._agent is self._search or not self._night.runs:
             return
         now = self._program.read(), self._night.ledger.hints(self._night.tag)
-        if outdated := [each for each in self._requests if (each.brief.program, each.brief.hints) != now]:
+        # Under a cap a dropped call costs its worst case, and an editor may save every few seconds.
+        droppable = (each for each in self._requests if each.answer.done() or each.call.allowance == math.inf)
+        if outdated := [each for each in droppable if (each.brief.program, each.brief.hints) != now]:
             note(f"The brief or the hints have changed, so {self._agent.name} is asked afresh.")
             self._requests = [each for each in self._requests if each not in outdated]
             drop_all(outdated)
@@ -127,7 +132,10 @@ class Desk:
 
     def _wanted(self) -> int:
         """A request for each idle worker, and for each that will end a run while the agent thinks."""
-        crew, run_seconds = self._night.crew, self._night.seconds_for_a_run
+        night = self._night
+        crew, run_seconds = night.crew, night.seconds_for_a_run
+        if self._takes_turns:
+            return 0 if night.running or night.waiting or night.needs_repeat else 1
         if crew.size <= 1 or self._setbacks.failures:
             return 1
         ahead = math.ceil(crew.size * self._thinking_seconds / run_seconds)
@@ -212,8 +220,8 @@ class Desk:
         return asked + sum(each.proposer == self._agent.name and each.repairs is None for each in made) < self._quota
 
     def _should_fill_in(self) -> bool:
-        if not self._requests:
-            return True
+        if not self._requests or self._takes_turns:
+            return not self._requests
         night, age = self._night, self._requests[0].age
         whole_run = max(night.arena.settings.budget, night.incumbent.total_seconds)
         expected_wait = self._thinking_seconds - age

@@ -46,7 +46,7 @@ class Setbacks:
         self._back_off(self.failures, str(error) or repr(error))
         if isinstance(error, Unavailable) and error.retry_at:
             self._retry_at = max(self._retry_at, min(error.retry_at, time.time() + LONGEST_QUOTA_WAIT))
-        self.failures += self.pause <= LONGEST_PAUSE  # waiting for a quota is no failure
+        self.failures += self.pause <= LONGEST_PAUSE or not isinstance(error, Busy)  # a quota comes back by itself
         return True
 
     def _back_off(self, count: int, complaint: str) -> None:
