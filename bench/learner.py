@@ -1,4 +1,4 @@
-"""The learner's targets: python -m bench.learner SUBJECTS [score] [forgetting] [pool] [full]
+"""The learner's targets: python -m bench.learner SUBJECTS [score] [forgetting] [seeds] [pool] [full]
 
 SUBJECTS is a folder with one .txt file for each subject.
 """
@@ -11,8 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean
@@ -23,9 +26,12 @@ import torch
 
 from bench.common import report
 from bench.labs import NIGHTLAB
-from nightlab.device import find_device
+from nightlab.device import find_device, usable_cores
 from nightlab.learner.learner import Learner, first_state
-from nightlab.learner.probe.arms import dense_like
+from nightlab.learner.probe.arms import DEFAULT, Base, dense_like
+from nightlab.learner.probe.findings import Result, Trial
+from nightlab.learner.probe.material import Material
+from nightlab.learner.probe.plan import Plan
 from nightlab.learner.recipe import PRESETS, Recipe
 from nightlab.learner.store import Store
 from nightlab.learner.stream import Stream
@@ -33,6 +39,7 @@ from nightlab.learner.subjects import gather
 from nightlab.learner.utilisation import matmul_rate
 
 HELD_OUT, MINUTES = 2**15, 10  # from the end of each file
+MORE_SEEDS, KEENEST = (2, 3), ("uniform", "trunk 0.1x", "frozen working set", "replay 5%")
 SMALL = PRESETS["small"]
 COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     "xz -9e": lambda text: lzma.compress(text, preset=9 | lzma.PRESET_EXTREME),
@@ -55,14 +62,39 @@ def score(subjects: Path, folder: Path) -> bool:
 
 
 def forgetting(subjects: Path, folder: Path) -> bool:
-    findings, is_met = _command("probe", subjects, "--full", "--seed=0", "-o", folder / "probe.png"), True
-    for trial in findings["trials"]:
-        default = [each for each in trial["results"] if each["arm"] == "default"]
-        name, shares = trial["subject"], [each["gain"] / trial["best_gain"] for each in default]
-        print(f"{name}: {trial['void'] or ' '.join(findings['claims'][name])}")
-        is_met &= report(f"{name}: share of the best gain", shares, least=0.8) and not trial["void"]
-        is_met &= report(f"{name}: forgetting", [each["forgetting"] for each in default], most=0.03)
-    return is_met
+    findings = _command("probe", subjects, "--full", "--seed=0", "-o", folder / "probe.png")
+    print(findings["claims"])
+    return all([_keeps_what_it_knew(trial) for trial in findings["trials"]])  # noqa: C419  # each prints
+
+
+def seeds(subjects: Path, folder: Path) -> bool:
+    """The full probe's test of the default on two more seeds, beside only the arms that gain most."""
+    with ProcessPoolExecutor(len(MORE_SEEDS), get_context("spawn")) as processes:
+        found = list(processes.map(partial(_probe_briefly, subjects, folder), MORE_SEEDS))
+    trials = [Trial(subject=name, results=[each for seed in found for each in seed[name]]) for name in found[0]]
+    return all([_keeps_what_it_knew(trial.model_dump()) for trial in trials])  # noqa: C419
+
+
+def _probe_briefly(subjects: Path, folder: Path, seed: int) -> dict[str, list[Result]]:
+    torch.set_num_threads(max(1, usable_cores() // len(MORE_SEEDS)))
+    plan, device = Plan.of("small", [], True, 1, None, None), torch.device(find_device("auto").kind)
+    material = Material.of(gather([subjects], folder, is_each_file_a_subject=True), [], True, plan.arm_bytes)
+    base = Base.train(plan.recipe, material, plan.base_bytes, seed, Store(folder / str(seed)), device)
+    arms = [(DEFAULT, 1.0), *((arm, rate) for arm, rate in plan.arms if arm.name in KEENEST and rate > 0.1)]
+    results = defaultdict(list)
+    for (arm, rate), name in product(arms, material.new):
+        results[name].append(each := base.run(arm, rate, name, plan.arm_bytes))
+        figures = f"gain {each.gain:.3f}, forgetting {each.forgetting:.4f}, worst {each.worst:.3f}"
+        print(f"seed {seed}, {name}, {arm.name} at rate {rate:g}: {figures}", flush=True)
+    return results
+
+
+def _keeps_what_it_knew(trial: dict[str, Any]) -> bool:
+    name, default = trial["subject"], [each for each in trial["results"] if each["arm"] == "default"]
+    print(f"{name}: {trial['void'] or 'the test is valid'}, with a best gain of {trial['best_gain']:.3f}")
+    shares = [each["gain"] / trial["best_gain"] for each in default]
+    has_learned = report(f"{name}: share of the best gain", shares, least=0.8) and not trial["void"]
+    return report(f"{name}: forgetting", [each["forgetting"] for each in default], most=0.03) and has_learned
 
 
 def pool(subjects: Path, folder: Path) -> bool:
@@ -160,7 +192,9 @@ def _command(*arguments: object) -> Any:
 
 
 def main(subjects: Path, names: list[str]) -> bool:
-    parts: dict[str, Callable[[Path, Path], bool]] = {each.__name__: each for each in (score, forgetting, pool, full)}
+    parts: dict[str, Callable[[Path, Path], bool]] = {
+        each.__name__: each for each in (score, forgetting, seeds, pool, full)
+    }
     results = []
     for name in names or parts:
         with tempfile.TemporaryDirectory() as folder:
