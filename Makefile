@@ -11,7 +11,8 @@ test: .venv/.installed-dev browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers auto
+	$(BIN)/python -m compileall -q nightlab  # sandboxed runs can't keep bytecode, and the tests start hundreds
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile -m "not alone"
 	$(BIN)/pytest -q -m alone
 
