@@ -187,3 +187,13 @@ def test_a_streak_of_small_gains_is_not_taken_for_the_incumbents_level(repeat, s
     history += repeats(repeat)
     assert believe(history).level == pytest.approx(level, abs=0.002)
     assert decide(history, 1.599, 0, PRICE).status == status
+
+
+@pytest.mark.parametrize(("scores", "is_doubted"), [((1.4245, 1.4188), True), ((1.4645, 1.4588), False)])
+def test_two_discards_far_below_the_incumbent_do_not_hide_the_next_gain(scores, is_doubted):
+    """The first pair is from a real night, which went on to discard two more such gains."""
+    history = [Observation(score, "repeat") for score in (1.4949, 1.4632, 1.4738)]
+    history += [Observation(score, "discard") for score in scores]
+    assert wants_repeat(history) == is_doubted
+    if is_doubted:
+        assert decide([*history, Observation(1.4812, "repeat")], 1.4142, 0, 0).status == "keep"

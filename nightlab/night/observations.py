@@ -12,6 +12,7 @@ from nightlab.errors import LabError
 WINDOW = 128  # runs remembered: effects shrink as a night goes on, and the cost of a call stays flat
 CREDIBLE = 20  # spreads of the repeats, above the incumbent's worst run
 STREAK = 5  # discards in a row below the incumbent's own runs
+SHORT_STREAK, FAR = 2, 3  # so few will do, if each is this many spreads of the repeats below them
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,15 @@ def highest_credible(history: Sequence[Observation]) -> float:
 
 def streak_in(history: Sequence[Observation]) -> list[float]:
     """The latest discards, if enough in a row beat the incumbent's own runs. They look like a lower level."""
-    if any(run.kind != "discard" for run in history[-STREAK:]):
+    if any(run.kind != "discard" for run in history[-SHORT_STREAK:]):
         return []
     own = statistics.fmean(_own_scores(history[-WINDOW:]) or [-math.inf])
     lower = [
         run.val_bpb for run in takewhile(lambda run: run.kind == "discard" and run.val_bpb < own, reversed(history))
     ]
+    if SHORT_STREAK <= len(lower) < STREAK:
+        count, spread = spread_of_repeats(history)
+        return lower if count > 1 and max(lower) < own - FAR * spread else []
     return lower if len(lower) >= STREAK else []
 
 
